@@ -1,0 +1,79 @@
+"""Deploy and call Ray apps on an AstraRay fleet.
+
+Apps import this package too, under their own Python and without our dependencies. So whatever needs more than the
+standard library loads on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from astraray.context import Request, Response, request
+from astraray.errors import (
+    AppError,
+    AstraRayError,
+    ClusterLost,
+    DeadlineExceeded,
+    DeployFailed,
+    HostCrashed,
+    Infeasible,
+    InvalidInput,
+    NotFound,
+    Overloaded,
+    PermissionDenied,
+    Timeout,
+    TooLarge,
+    Unauthenticated,
+    Unavailable,
+)
+
+if TYPE_CHECKING:
+    from astraray import aio
+    from astraray.blocking import App, Fleet, connect
+    from astraray.progress import Step
+    from astraray.views import AppStatus, Event, Node, Reply, Result
+
+__all__ = [
+    "App",
+    "AppError",
+    "AppStatus",
+    "AstraRayError",
+    "ClusterLost",
+    "DeadlineExceeded",
+    "DeployFailed",
+    "Event",
+    "Fleet",
+    "HostCrashed",
+    "Infeasible",
+    "InvalidInput",
+    "Node",
+    "NotFound",
+    "Overloaded",
+    "PermissionDenied",
+    "Reply",
+    "Request",
+    "Response",
+    "Result",
+    "Step",
+    "Timeout",
+    "TooLarge",
+    "Unauthenticated",
+    "Unavailable",
+    "aio",
+    "connect",
+    "request",
+]
+
+_LAZY = {
+    **dict.fromkeys(("App", "Fleet", "connect"), "blocking"),
+    **dict.fromkeys(("AppStatus", "Event", "Node", "Reply", "Result"), "views"),
+    "Step": "progress",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "aio":
+            return import_module("astraray.aio")
+        if name in _LAZY:
+            return getattr(import_module(f"astraray.{_LAZY[name]}"), name)
+        raise AttributeError(f"module 'astraray' has no attribute {name!r}")

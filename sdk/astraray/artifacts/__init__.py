@@ -1,0 +1,1 @@
+"""Code and runtimes as hash-checked shards: how they are packed, kept and sent."""
