@@ -1,0 +1,127 @@
+"""The parent of one process tree. It ends the whole tree when the command exits or the agent hangs up.
+
+Unlike its neighbours, this runs under the agent's Python, as a script with `-I -S`. There is one for each tree, so it
+imports as little as it can.
+
+Standard input is a socket to the agent. The order comes in as one marshalled value, and after it any byte asks for
+SIGTERM. Lines go back: `started PID` or `failed ERRNO`, then `exited STATUS`. Standard output and error are the log.
+"""
+
+# ruff: noqa: PTH123, PTH208 (pathlib would double this process's start time)
+
+import contextlib
+import marshal
+import os
+import select
+import signal
+import sys
+
+AGENT, LOG = 0, 1
+MAX_LOG = 32 * 2**20
+LOG_CHECK_SECONDS = 2
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def main() -> None:
+    with open(AGENT, "rb", closefd=False) as agent:
+        argv, env, cwd, log = marshal.load(agent)
+    if sys.platform == "linux":
+        import ctypes
+
+        # Orphans now become our children, not init's, however they detach.
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    # A service manager signals every process of a unit. The agent decides how its trees end.
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    try:
+        command = spawn(argv, env, cwd)
+    except OSError as error:
+        tell("failed", error.errno or 0)
+        return
+    tell("started", command)
+    try:
+        watch(command, signals, log)
+    finally:
+        kill_all(command)
+
+
+def spawn(argv: list[str], env: dict[str, str], cwd: str) -> int:
+    os.chdir(cwd)
+    os.environ["PATH"] = env.get("PATH", os.defpath)
+    return os.posix_spawnp(
+        argv[0],
+        argv,
+        env,
+        file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
+        setpgroup=0,  # so that a command which signals its own group spares us
+        setsigmask=(),
+        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+    )
+
+
+def watch(command: int, signals: int, log: str) -> None:
+    while True:
+        readable, _, _ = select.select([AGENT, signals], [], [], LOG_CHECK_SECONDS)
+        if signals in readable:
+            os.read(signals, 4096)
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            if child[0] == command:
+                tell("exited", os.waitstatus_to_exitcode(child[1]))
+                return
+        if AGENT in readable:
+            try:
+                if not os.read(AGENT, 4096):
+                    return
+            except ConnectionError:
+                return
+            os.kill(command, signal.SIGTERM)
+        with contextlib.suppress(OSError):
+            rotate(log)
+
+
+def rotate(log: str) -> None:
+    """Copy and truncate, since the writers keep the file open. They append, so they carry on at the new end."""
+    if os.fstat(LOG).st_size > MAX_LOG:
+        with open(log, "rb") as full, open(f"{log}.1", "wb") as older:
+            full.seek(-MAX_LOG, os.SEEK_END)
+            for _ in range(MAX_LOG // 2**20):
+                older.write(full.read(2**20))
+        os.ftruncate(LOG, 0)
+
+
+def kill_all(command: int) -> None:
+    """Kill one generation at a time. Only we reap our children, so their ids cannot go to strangers meanwhile."""
+    if sys.platform != "linux":
+        with contextlib.suppress(OSError):
+            os.killpg(command, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            for child in children():
+                with contextlib.suppress(PermissionError):
+                    os.kill(child, signal.SIGKILL)
+            pid, status = os.waitpid(-1, 0)
+            while pid:
+                if pid == command:
+                    tell("exited", os.waitstatus_to_exitcode(status))
+                pid, status = os.waitpid(-1, os.WNOHANG)
+
+
+def children() -> list[int]:
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
+            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(name))
+    return found
+
+
+def tell(word: str, number: int) -> None:
+    with contextlib.suppress(OSError):
+        os.write(AGENT, f"{word} {number}\n".encode())
+
+
+if __name__ == "__main__":
+    main()
