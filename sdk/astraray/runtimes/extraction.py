@@ -1,0 +1,51 @@
+"""Writing a tar stream into a folder and nowhere else.
+
+`tarfile`'s own extraction filters are missing before Python 3.11.4, which Debian 12 predates.
+"""
+
+import shutil
+import tarfile
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from astraray.errors import InvalidInput
+
+
+def extract(stream: IO[bytes], target: Path, *, links: bool) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    root = target.resolve()
+    checked = {root}
+
+    def place(name: str) -> Path:
+        path = root / name
+        if path.parent not in checked or ".." in PurePosixPath(name).parts:
+            if path.name == ".." or not path.parent.resolve().is_relative_to(root):
+                raise InvalidInput(f"the archive's entry {name!r} lies outside its folder")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            checked.add(path.parent)
+        return path
+
+    try:
+        with tarfile.open(fileobj=stream, mode="r|", bufsize=2**16) as archive:
+            for member in archive:
+                path = place(member.name)
+                if member.isdir():
+                    path.mkdir(exist_ok=True)
+                    continue
+                # Writing through a link that is already there could reach any file.
+                if path.is_symlink() or path.is_file():
+                    checked.intersection_update({root})
+                    path.unlink()
+                if member.isfile() and (content := archive.extractfile(member)):
+                    with path.open("xb") as file:
+                        shutil.copyfileobj(content, file)
+                    path.chmod(0o755 if member.mode & 0o100 else 0o644)
+                elif links and member.issym():
+                    path.symlink_to(member.linkname)
+                elif links and member.islnk():
+                    # A copy, because relocation edits files in place.
+                    shutil.copy(place(member.linkname), path, follow_symlinks=False)
+                else:
+                    raise InvalidInput(f"the archive's entry {member.name!r} is neither a file nor a folder")
+    except tarfile.TarError as error:
+        raise InvalidInput(f"the artifact is not a tar archive: {error}") from None

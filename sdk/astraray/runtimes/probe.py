@@ -1,0 +1,226 @@
+"""The script that imports an entry point and judges it: `probe.py VERDICT ENTRYPOINT WARMUP`.
+
+It runs under the app's Python, 3.10 or later, with only the standard library. It writes what is wrong to the file
+VERDICT, which stays empty if nothing is, or if it cannot tell.
+"""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import importlib.machinery
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+ARGUMENTS = sys.argv[1:]
+CODE = Path.cwd()
+DISTRIBUTIONS = {"cv2": "opencv-python-headless", "PIL": "pillow", "sklearn": "scikit-learn", "yaml": "pyyaml"}
+
+
+def conclude(problem: str = "") -> NoReturn:
+    # The code lies in a temporary copy, whose path would mean nothing to the user.
+    text = problem.replace(f"{CODE}{os.sep}", "")
+    Path(ARGUMENTS[0]).write_text(text, encoding="utf-8", errors="backslashreplace")
+    # At once: the app's `except`, its threads and its exit handlers get no say.
+    os._exit(0)
+
+
+def cannot_tell(*args: object, **kwargs: object) -> NoReturn:
+    conclude()
+
+
+class Connection:
+    """What `ray.init()` returns here. Only a real cluster could answer for it."""
+
+    __getattr__ = __getitem__ = __enter__ = __exit__ = cannot_tell
+
+
+def disarm_ray(ray: Any) -> None:
+    started = []
+
+    def called_by_ray() -> bool:
+        return str(sys._getframe(2).f_globals.get("__name__")).startswith("ray.")
+
+    def init(*args: object, **kwargs: object) -> Connection:
+        # Ray starts itself when a task, an actor or an object first needs it.
+        if called_by_ray():
+            cannot_tell()
+        started.append(True)
+        return Connection()
+
+    ray.init = ray._private.worker.init = init
+    ray.is_initialized = lambda: bool(started) and not called_by_ray()
+
+
+def keep_children_in_group(subprocess: Any) -> None:
+    """The caller ends our process group, so nothing may leave it."""
+    original = subprocess.Popen.__init__
+
+    def start(self: object, *args: object, **kwargs: object) -> None:
+        for option in ("start_new_session", "process_group"):
+            kwargs.pop(option, None)
+        original(self, *args, **kwargs)
+
+    subprocess.Popen.__init__ = start
+
+
+class AfterImport:
+    """Changes a module if the app imports it, and only then: Ray takes half a second to load."""
+
+    def __init__(self, name: str, change: Callable[[Any], None]) -> None:
+        self.name, self.change = name, change
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == self.name else None
+        # A file of the app's that hides the module is the app's own business.
+        if spec is None or spec.loader is None or Path(spec.origin or CODE).parent == CODE:
+            return None
+        loader: Any = spec.loader
+        load = loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            load(module)
+            self.change(module)
+
+        loader.exec_module = exec_module
+        return spec
+
+
+def stop_at_the_network(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        cannot_tell()
+    if event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"):
+        if arguments[0] not in (None, "", "localhost", "127.0.0.1", "::1"):
+            cannot_tell()
+    elif event in ("subprocess.Popen", "os.system"):
+        command = arguments[event == "subprocess.Popen"]
+        words = " ".join(map(os.fsdecode, command if isinstance(command, (list, tuple)) else [command]))
+        if any(sign in words for sign in ("ray start", "ray stop", "gcs_server", "raylet")):
+            cannot_tell()
+
+
+def suggestion(name: str, known: Sequence[str]) -> str:
+    by_lower_case = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
+
+
+def users_traceback(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    part: traceback.TracebackException | None = report
+    while part:
+        ours = (__file__, importlib.__file__, "<frozen importlib")
+        part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(ours)]
+        part = part.__cause__ or part.__context__
+    return "".join(report.format()).rstrip()
+
+
+def load(name: str, role: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except BaseException as error:
+        hint = ""
+        if type(error).__name__ == "RaySystemError" and type(error).__module__.startswith("ray."):
+            cannot_tell()
+        if isinstance(error, ModuleNotFoundError) and error.name:
+            if f"{name}.".startswith(f"{error.name}."):
+                modules = [".".join(path.relative_to(CODE).with_suffix("").parts) for path in CODE.rglob("*.py")]
+                close = suggestion(name, modules) or " Is it missing, or named in .astrarayignore or .gitignore?"
+                conclude(f"{role}: the app's folder has no module {name!r}.{close}")
+            package = error.name.partition(".")[0]
+            hint = (
+                f"\n\nIf {package!r} is a package, add {DISTRIBUTIONS.get(package, 'it')} to requirements.txt. "
+                "If it is your own code, it must be in the app's folder and not ignored."
+            )
+        elif isinstance(error, SystemExit):
+            hint = '\n\nPut what should run only as a script under `if __name__ == "__main__":`.'
+        conclude(f"{role}: importing {name!r} failed.\n\n{users_traceback(error)}{hint}")
+
+
+def find(reference: str, role: str) -> Any:
+    module, _, path = reference.partition(":")
+    if not module or not path:
+        conclude(f'{role}: write it as "module:name", such as "app:main"')
+    found: Any = load(module, role)
+    owner = f"module {module!r}"
+    for name in path.split("."):
+        if not hasattr(found, name):
+            names = [each for each in dir(found) if not each.startswith("_")]
+            own = [each for each in names if getattr(plain(getattr(found, each, None)), "__module__", "") == module]
+            close = suggestion(name, names) or (f" It defines: {', '.join(own[:10])}." if own else "")
+            conclude(f"{role}: {owner} has no {name!r}.{close}")
+        found, owner = getattr(found, name), repr(name)
+    return plain(found)
+
+
+def plain(target: Any) -> Any:
+    """The function or class under `@ray.remote`."""
+    if any(kind.__name__ == "ActorClass" and kind.__module__ == "ray.actor" for kind in type(target).__mro__):
+        return target.__ray_metadata__.modified_class.__ray_actor_class__
+    return target._function if type(target).__module__ == "ray.remote_function" else target
+
+
+def check_call(target: Any, count: int, role: str, duty: str) -> None:
+    if not callable(target):
+        conclude(f"{role} is not a function or a class: its type is {type(target).__name__}")
+    try:
+        # A decorator may supply arguments itself, so only the outermost signature counts.
+        signature = inspect.signature(target, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind(*[None] * count)
+    except TypeError as error:
+        shown = [each for each in signature.parameters.values() if each.name != "_ray_trace_ctx"]
+        conclude(f"{role} must {duty}, but takes ({', '.join(map(str, shown))}): {error}")
+
+
+def check_method(kind: type, name: str, count: int, role: str, duty: str) -> None:
+    takes_self = inspect.isfunction(inspect.getattr_static(kind, name))
+    method = getattr(kind, name)
+    # Any other descriptor shows what it is only on an instance.
+    if takes_self or inspect.isroutine(method):
+        check_call(method, count + takes_self, role, duty)
+
+
+def check(entrypoint: str, warmup: str) -> None:
+    role = f"entry point {entrypoint!r}"
+    entry = find(entrypoint, role)
+    if inspect.isclass(entry):
+        if not any("__call__" in vars(kind) for kind in entry.__mro__):
+            conclude(f"{role} is a class without a __call__ method to take the requests")
+        check_call(entry, 0, role, "be a class that can be built with no arguments")
+        check_method(entry, "__call__", 1, f"__call__ of {role}", "take one argument, the request")
+    else:
+        check_call(entry, 1, role, "take one argument, the request")
+    if not warmup:
+        return
+    role = f"warmup {warmup!r}"
+    if inspect.isclass(entry) and hasattr(entry, warmup):
+        check_method(entry, warmup, 0, role, "take no arguments")
+    else:
+        reference = warmup if ":" in warmup else f"{entrypoint.partition(':')[0]}:{warmup}"
+        check_call(find(reference, role), 0, role, "take no arguments")
+
+
+def main(verdict: str, entrypoint: str, warmup: str) -> None:
+    sys.path[0] = str(CODE)
+    sys.path.append(str(Path(verdict).parent))
+    del sys.argv[1:]
+    sys.meta_path[:0] = [AfterImport("ray", disarm_ray), AfterImport("subprocess", keep_children_in_group)]
+    os.setsid = os.setpgrp = lambda: None
+    sys.addaudithook(stop_at_the_network)
+    check(entrypoint, warmup)
+    conclude()
+
+
+if __name__ == "__main__":
+    main(*ARGUMENTS)
