@@ -76,7 +76,7 @@ def _build(recipe: Recipe, scratch: Path, store: ShardStore, cache: Path, progre
     install(recipe, prefix, scratch, cache)
 
     progress(Step("runtime", "compiling bytecode"))
-    interpreter = [prefix / "bin/python", "-I"]
+    interpreter: list[str | Path] = [prefix / "bin/python", "-I"]
     # Checked by hash, since unpacking changes every file's time. Packages ship files that don't compile, such as
     # templates, so the exit status says nothing.
     compile_all = ["-m", "compileall", "-qq", "-f", "-j0", "--invalidation-mode=checked-hash"]

@@ -3,9 +3,10 @@
 `tarfile`'s own extraction filters are missing before Python 3.11.4, which Debian 12 predates.
 """
 
+import os
 import shutil
 import tarfile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO
 
 from astraray.errors import InvalidInput
@@ -18,7 +19,7 @@ def extract(stream: IO[bytes], target: Path, *, links: bool) -> None:
 
     def place(name: str) -> Path:
         path = root / name
-        if path.parent not in checked or ".." in PurePosixPath(name).parts:
+        if path != root and (path.parent not in checked or ".." in name):
             if path.name == ".." or not path.parent.resolve().is_relative_to(root):
                 raise InvalidInput(f"the archive's entry {name!r} lies outside its folder")
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -33,7 +34,7 @@ def extract(stream: IO[bytes], target: Path, *, links: bool) -> None:
                     path.mkdir(exist_ok=True)
                     continue
                 # Writing through a link that is already there could reach any file.
-                if path.is_symlink() or path.is_file():
+                if os.path.lexists(path):
                     checked.intersection_update({root})
                     path.unlink()
                 if member.isfile() and (content := archive.extractfile(member)):
@@ -49,3 +50,5 @@ def extract(stream: IO[bytes], target: Path, *, links: bool) -> None:
                     raise InvalidInput(f"the archive's entry {member.name!r} is neither a file nor a folder")
     except tarfile.TarError as error:
         raise InvalidInput(f"the artifact is not a tar archive: {error}") from None
+    except (FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+        raise InvalidInput(f"the archive has both a file and a folder at {error.filename}") from None

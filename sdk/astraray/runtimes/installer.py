@@ -115,15 +115,21 @@ def uv_environment(
     return env
 
 
-def explain(output: str, recipe: Recipe) -> AstraRayError:
+def explain(output: str, recipe: Recipe, options: Options) -> AstraRayError:
     """Turn what uv printed as it failed into one message."""
     lines = [line for line in output.splitlines() if line.strip()]
     if len(lines) > _MOST_LINES:
         lines = [*lines[:8], "  ...", *lines[8 - _MOST_LINES :]]
-    cause = without_credentials("\n".join(lines), recipe.machine.variables | recipe.app.variables)
+    variables = recipe.machine.variables | recipe.app.variables
+    cause = without_credentials("\n".join(lines), variables)
     if _NETWORK.search(cause) and not re.search("No solution found|Failed to build", cause):
         return Unavailable(f"could not reach a package index:\n{cause}")
     notes = [f"${{{name}}} is used in the requirements, but is not set." for name in sorted(recipe.app.unset)]
+    remote = [index for index in (options.index, *options.extra_indexes) if index.startswith("http")]
+    # When it consults every index, uv takes a refusal for a missing package, as pip does.
+    if remote and re.search("not found in the package registry|there is no version of", cause):
+        indexes = without_credentials(", ".join(remote), variables)
+        notes.append(f"If the package should be on {indexes}, check the credentials: a refusal looks the same.")
     if re.search(r"(?<![\w-])ray(?![\w-])", cause):
         notes.append(f"AstraRay adds Ray to the requirements, and works with ray{SUPPORTED_RAY}.")
     return InvalidInput("\n".join([f"the requirements cannot be installed for Python {recipe.python}:", cause, *notes]))
@@ -160,4 +166,4 @@ def _run_uv(
             pass_fds=(wanted.fileno(), limits.fileno()),
         )
     if outcome.status:
-        raise explain(outcome.output, recipe)
+        raise explain(outcome.output, recipe, options)

@@ -1,30 +1,38 @@
 """The child process that packs an environment into a tar file: `packer PREFIX OUTPUT`."""
 
 import sys
-from pathlib import Path
+import tarfile
+from pathlib import Path, PurePath
 
 from conda_pack import CondaEnv, File
 
+_ORIGINS = ("direct_url.json", "uv_cache.json", "uv_build.json")
+_COMMON_TERMINALS = ("xterm", "screen", "tmux", "linux", "vt100", "dumb")
+
+
+def belongs(name: str) -> bool:
+    path = PurePath(name)
+    # These say where a package came from, and a private address may hold a token in any of its parts.
+    if path.parts[0] == "conda-meta" or (path.parent.suffix == ".dist-info" and path.name in _ORIGINS):
+        return False
+    # The other terminals are a fifth of all the files, and unpacking costs time for each file.
+    if path.is_relative_to("share/terminfo"):
+        return path.name.startswith(_COMMON_TERMINALS)
+    return "__pycache__" not in path.parts
+
 
 def pack(prefix: Path, output: Path) -> None:
-    # These say where a package came from, and a private address may hold a token in any of its parts.
-    origins = ("direct_url.json", "uv_cache.json", "uv_build.json")
     files = [
-        file
-        for file in CondaEnv.from_prefix(str(prefix), ignore_missing_files=True).files
-        if not (Path(file.target).parent.suffix == ".dist-info" and file.target.endswith(origins))
-        and not file.target.startswith("conda-meta/")
-        and "__pycache__" not in Path(file.target).parts
+        file for file in CondaEnv.from_prefix(str(prefix), ignore_missing_files=True).files if belongs(file.target)
     ]
     # For conda's own packages, conda-pack would take the bytecode that they shipped, which is stale or absent.
-    files += [File(str(path), str(path.relative_to(prefix)), is_conda=False) for path in _bytecode(prefix)]
+    bytecode = [path for path in prefix.rglob("__pycache__/*.pyc") if ".opt-" not in path.name]
+    files += [File(str(path), str(path.relative_to(prefix)), is_conda=False) for path in bytecode]
     files.sort(key=lambda file: file.target)
     CondaEnv(str(prefix), files).pack(output=str(output), format="tar")
 
 
-def _bytecode(prefix: Path) -> list[Path]:
-    return [path for path in prefix.rglob("__pycache__/*.pyc") if ".opt-" not in path.name]
-
-
 if __name__ == "__main__":
+    # The default format gives every file a second header, for the fraction of its time, which slows each unpacking.
+    tarfile.TarFile.format = tarfile.GNU_FORMAT
     pack(*map(Path, sys.argv[1:]))

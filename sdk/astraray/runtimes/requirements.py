@@ -204,10 +204,13 @@ def _make_parser() -> _Parser:
         parser.add_argument(switch, action="store_true")
     for spellings in (
         *("-r --requirement", "-c --constraint", "-f --find-links", "--extra-index-url", "--trusted-host"),
-        *("--no-binary", "--only-binary", "--hash", "-C --config-settings", "--all-releases"),
+        *("--hash", "-C --config-settings", "--all-releases"),
         *("--only-final", "--use-feature", "--global-option", "--install-option"),
     ):
         parser.add_argument(*spellings.split(), action="append", default=[])
+    parser.add_argument("--no-binary", dest="formats", action="append", type=lambda names: ("--no-binary", names))
+    parser.add_argument("--only-binary", dest="formats", action="append", type=lambda names: ("--only-binary", names))
+    parser.set_defaults(formats=[])
     return parser
 
 
@@ -230,8 +233,7 @@ def _apply(flags: argparse.Namespace, options: Options, find_links: Callable[[st
     options.extra_indexes += flags.extra_index_url
     options.find_links += map(find_links, flags.find_links)
     options.trusted_hosts += flags.trusted_host
-    for flag, values in (("--no-binary", flags.no_binary), ("--only-binary", flags.only_binary)):
-        options.formats += [(flag, name) for value in values for name in value.split(",") if name]
+    options.formats += [(flag, name) for flag, names in flags.formats for name in names.split(",") if name]
     options.no_index |= flags.no_index
     options.prereleases |= flags.pre or ":all:" in flags.all_releases
 
