@@ -32,3 +32,15 @@ def test_children_end_with_a_caller_that_is_killed_or_interrupted(send, number):
         assert pipe.readline() == "started\n"
         send(caller.pid, number)
         assert pipe.read() == ""
+
+
+def test_a_child_gets_the_lowest_descriptor_too():
+    script = """
+import tempfile
+from astraray.runtimes.children import run_child
+with tempfile.TemporaryFile(buffering=0) as file:
+    file.write(b"passed")
+    file.seek(0)
+    print(file.fileno(), run_child(["cat", "/dev/fd/3"], pass_fds=[3]).output)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "3 passed\n"

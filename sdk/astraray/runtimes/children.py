@@ -17,9 +17,9 @@ from pathlib import Path
 from astraray.errors import Unavailable
 
 _TETHERED = """
-exec 3<&0 </dev/null
-{ read -r _ <&3; kill -KILL 0; } &
-"$@" 3<&-
+exec FD<&0 </dev/null
+{ read -r _ <&FD; kill -KILL 0; } &
+"$@" FD<&-
 status=$?
 { kill -KILL $!; wait; } 2>/dev/null
 exit $status
@@ -42,12 +42,14 @@ def run_child(
     pass_fds: Sequence[int] = (),
 ) -> Outcome:
     """Run a command to its end, then end whatever it started. Raises `subprocess.TimeoutExpired`."""
+    # A shell can name only descriptors of one digit.
+    script = _TETHERED.replace("FD", str(min(set(range(3, 10)) - set(pass_fds))))
     # A file, because a pipe would stay open for as long as a stray grandchild lives.
     with (
         tempfile.TemporaryFile() as output,
         subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={"PATH": os.defpath}) as tether,
         subprocess.Popen(
-            ["/bin/sh", "-c", _TETHERED, "astraray", *command],
+            ["/bin/sh", "-c", script, "astraray", *command],
             stdin=tether.stdout,
             stdout=output,
             stderr=output,
