@@ -162,6 +162,13 @@ def test_requirements_that_cannot_be_met_get_the_cause_and_no_password(resolve, 
     assert PASSWORD not in str(raised.value)
 
 
+def test_a_local_package_that_fails_to_build_is_named_with_its_error(resolve, tmp_path):
+    project = "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']"
+    write(tmp_path / "app/broken", {"pyproject.toml": project, "backend.py": "raise RuntimeError('no compiler')"})
+    with pytest.raises(InvalidInput, match=r"(?s)no compiler.*app/broken"):
+        resolve("./broken")
+
+
 def test_an_index_that_does_not_answer_is_not_blamed_on_the_requirements(resolve):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

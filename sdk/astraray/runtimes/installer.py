@@ -122,9 +122,14 @@ def explain(output: str, recipe: Recipe, options: Options) -> AstraRayError:
         lines = [*lines[:8], "  ...", *lines[8 - _MOST_LINES :]]
     variables = recipe.machine.variables | recipe.app.variables
     cause = without_credentials("\n".join(lines), variables)
-    if _NETWORK.search(cause) and not re.search("No solution found|Failed to build", cause):
+    if _NETWORK.search(cause) and not re.search("No solution found|build backend|Failed to build", cause):
         return Unavailable(f"could not reach a package index:\n{cause}")
     notes = [f"${{{name}}} is used in the requirements, but is not set." for name in sorted(recipe.app.unset)]
+    # uv doesn't say whose build failed when it has yet to learn the package's name.
+    if cause.startswith("error: The build backend"):
+        unnamed = [str(each.path or each.url) for each in recipe.app.packages if not each.name]
+        places = " or ".join(place for place in unnamed if not place.endswith(".whl"))
+        notes += [without_credentials(f"That was the build of {places}.", variables)] if places else []
     remote = [index for index in (options.index, *options.extra_indexes) if index.startswith("http")]
     # When it consults every index, uv takes a refusal for a missing package, as pip does.
     if remote and re.search("not found in the package registry|there is no version of", cause):
