@@ -70,7 +70,7 @@ class ProcessTree:
                 keeper = subprocess.Popen(
                     [sys.executable, "-I", "-S", _KEEPER],
                     env={name: value for name, value in os.environ.items() if name.endswith("LIBRARY_PATH")} | mark,
-                    stdin=keepers_end,
+                    stdin=keepers_end.fileno(),
                     stdout=output,
                     stderr=output,
                     start_new_session=True,

@@ -63,6 +63,6 @@ class Call:
         self.work.cancel()
         # Ray's gentle way cannot break into a long sleep or native code.
         while not over.wait(FORCE_AFTER_SECONDS):
-            self.work.cancel(force=True)
+            self.work.kill()
         with contextlib.suppress(Exception):
             ray_internals.lower_flag(flag)

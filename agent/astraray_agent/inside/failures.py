@@ -19,7 +19,8 @@ _FRAME = re.compile(r'^  File "([^"\n]*)", line .*\n(?:    .*\n)*', re.MULTILINE
 _LAST_EXCEPTION = re.compile(r"^([A-Za-z_][\w.<>]*)(?:: (.*))?", re.MULTILINE | re.DOTALL)
 _RAY_WRAPPING = re.compile(r"^(?:\S*RayTaskError\S*: )?ray::.*\(pid=\d+.*$", re.MULTILINE)
 _RAY_FOLDERS = (f"{Path(ray.__file__).parent}/", "python/ray/", "<frozen importlib")
-_OUR_FOLDERS = ("/astraray_agent/inside/", "/importlib/__init__.py")
+_OUR_FILES = ("/astraray_agent/inside/", "/importlib/__init__.py", "/futures/_base.py", "/asyncio/base_events.py")
+_CARETS = re.compile(r"^ +[~^]+\n", re.MULTILINE)
 _LOSSES = (
     exceptions.NodeDiedError,
     exceptions.LocalRayletDiedError,
@@ -67,6 +68,8 @@ def _error(raised: BaseException, cause: BaseException) -> AstraRayError:
         frames = list(_FRAME.finditer(text))
         if found := _LAST_EXCEPTION.search(text, frames[-1].end() if frames else 0):
             message = _tidy(found[2] or "", MAX_MESSAGE).strip()
+            if frames:
+                text = f"Traceback (most recent call last):\n{text[frames[0].start() :]}"
             return AppError(message, type=found[1].rpartition(".")[2], traceback=_tidy(text, MAX_TRACEBACK))
     if isinstance(cause, (exceptions.WorkerCrashedError, exceptions.OutOfMemoryError)) or (
         isinstance(cause, exceptions.ActorDiedError) and "worker process has died" in message
@@ -88,15 +91,16 @@ def _lost_its_type(cause: BaseException) -> bool:
 def _traceback(raised: BaseException) -> str:
     text = _COLOUR.sub("", "".join(traceback.format_exception(raised)))
     # Ray nests each task's traceback in its caller's message. Without the headings they read as one stack.
-    return re.sub(r"\n\n(?=  File )", "\n", _without_plumbing(_RAY_WRAPPING.sub("", text)))
+    return re.sub(r"\n\n(?=  File )", "\n", _RAY_WRAPPING.sub("", _without_plumbing(text)))
 
 
 def _without_plumbing(text: str) -> str:
     def keep(frame: re.Match[str]) -> str:
-        plumbing = frame[1].startswith(_RAY_FOLDERS) or any(folder in frame[1] for folder in _OUR_FOLDERS)
+        plumbing = frame[1].startswith(_RAY_FOLDERS) or any(part in frame[1] for part in _OUR_FILES)
         return "" if plumbing else frame[0]
 
-    return _FRAME.sub(keep, text)
+    # Where Ray has removed its own frames, it has left their carets behind.
+    return _FRAME.sub(keep, _CARETS.sub("", text) if "(pid=" in text else text)
 
 
 def _text(error: BaseException) -> str:

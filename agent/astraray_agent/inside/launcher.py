@@ -54,7 +54,7 @@ class Launcher:
         return socket.AF_INET6 if ":" in self._plan.ip else socket.AF_INET
 
     def _reserve_port(self) -> int:
-        """Linux gives a bound port to nobody else, yet lets a server that names it listen on it. So nodes never race."""
+        """Linux gives a bound port to nobody else, yet lets a server that names it listen. So nodes never race."""
         holder = socket.socket(self._family)
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("", 0))
@@ -83,7 +83,7 @@ class Launcher:
         """Start the daemon behind `runtime_env=` when it is first asked for. The raylet retries until it answers."""
         with doorbell:
             doorbell.accept()[0].close()
-        return self._await_exit("runtime_env agent", subprocess.Popen(self._node.runtime_env_agent))
+        return self._await_exit("runtime_env agent", self._node.start_runtime_env_agent())
 
     def _probe(self) -> str:
         """Notice hung processes. The GCS server checks the raylet, and we check the GCS server if it is ours."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import shlex
 import socket
 import subprocess
@@ -34,8 +35,7 @@ class LeanNode:
     """
 
     def __init__(self, plan: Plan, gcs_port: int, runtime_env_port: int) -> None:
-        self.runtime_env_agent: list[str] = []
-        """The command that the raylet would have run, to serve `runtime_env_port`."""
+        self._runtime_env_agent: list[str] = []
         self._is_head = plan.head is None
         self._start_process = services.start_ray_process
         services.start_ray_process = self._start_lean_process
@@ -78,10 +78,15 @@ class LeanNode:
         deadline_ms = int((time.time() + grace) * 1000)
         self._node.get_gcs_client().drain_node(self._node.node_id, _PREEMPTION, "its claim ended", deadline_ms)
 
+    def start_runtime_env_agent(self) -> subprocess.Popen[bytes]:
+        """Run what the raylet would have, to serve `runtime_env_port`. It exits unless its parent is "the raylet"."""
+        env = {**os.environ, "RAY_RAYLET_PID": str(os.getpid()), "RAY_NODE_ID": self._node.node_id}
+        return subprocess.Popen(self._runtime_env_agent, env=env, stdin=subprocess.PIPE)
+
     def _start_lean_process(self, command: list[str], kind: str, **options: Any) -> Any:
         flags = dict(flag.split("=", 1) for flag in command if "=" in flag)
         if kind == "raylet":
-            self.runtime_env_agent = shlex.split(flags["--runtime_env_agent_command"])
+            self._runtime_env_agent = shlex.split(flags["--runtime_env_agent_command"])
             changes = {"--dashboard_agent_command": _IDLER, "--runtime_env_agent_command": _IDLER}
             if self._is_head:  # many apps never run a task
                 changes["--num_prestart_python_workers"] = "0"

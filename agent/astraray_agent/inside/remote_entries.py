@@ -84,9 +84,8 @@ def serving(ticket: Ticket) -> Iterator[Outcome]:
             raise
         raise failures.judge(exit) from None  # Ray would end the process and report a crash
     except (KeyboardInterrupt, ray.exceptions.TaskCancelledError):
-        if not _in_event_loop():
-            started.cancel()
-            started.wait()
+        if not _in_event_loop() and ray_internals.flag_is_up(ticket.flag):
+            started.wait()  # Ray has cancelled these too, but would not wait for them
         raise
     finally:
         context.current.reset(request_token)

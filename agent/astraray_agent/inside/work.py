@@ -21,14 +21,13 @@ class Work:
         self._lock = threading.Lock()
         self._prune_at = _FIRST_PRUNE
         self._cancelled = False
+        self._told: set[bytes] = set()
 
     def add(self, refs: Iterable[Any]) -> None:
-        refs = list(refs)
         with self._lock:
             self._refs += refs
-            too_late = self._cancelled
-        if too_late:
-            _cancel(refs, force=False)
+        if self._cancelled:
+            self.cancel()
         elif len(self._refs) >= self._prune_at:
             self._prune_at = max(_FIRST_PRUNE, 2 * len(self.unfinished()))
 
@@ -38,10 +37,17 @@ class Work:
             self._refs = _wait(self._refs, 0)
             return list(self._refs)
 
-    def cancel(self, *, force: bool = False) -> None:
+    def cancel(self) -> None:
+        """Interrupt each task, now and as it is added, but only once: a second time would break into its clean-up."""
+        self._cancelled = True
+        running = self.unfinished()
         with self._lock:
-            self._cancelled = True
-        _cancel(self.unfinished(), force=force)
+            untold = [ref for ref in running if ref.binary() not in self._told]
+            self._told.update(ref.binary() for ref in untold)
+        _cancel(untold, force=False)
+
+    def kill(self) -> None:
+        _cancel(self.unfinished(), force=True)
 
     def wait(self) -> None:
         while refs := self.unfinished():
