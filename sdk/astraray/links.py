@@ -8,15 +8,19 @@ import asyncio
 import contextlib
 import ssl
 import struct
-import time
 from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from astraray.errors import InvalidInput
+
 LENGTHS = struct.Struct(">II")
 MAX_HEADER = 4 * 2**20
 BUFFER = 2**20
+TICK = 0.25
+SILENT_TICKS = 7
 _SLICE = 2**18
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -39,8 +43,15 @@ class Link(Generic[M]):
         self._decoder = decoder
         self._outbox: deque[bytes | memoryview] = deque()
         self._pump: asyncio.Task[None] | None = None
-        self.heard = time.monotonic()
-        """When bytes last arrived. A peer in the middle of a long frame is not silent."""
+        self._quiet = 0
+
+    def tick(self) -> int:
+        """Return for how many ticks in a row no byte has arrived.
+
+        Counting ticks, not seconds, keeps a process that was itself paused from blaming its peers.
+        """
+        self._quiet += 1
+        return self._quiet - 1
 
     @property
     def congested(self) -> bool:
@@ -55,12 +66,12 @@ class Link(Generic[M]):
             if header_size > MAX_HEADER or body_size > max_body:
                 raise ConnectionError(f"a frame of {header_size + body_size:,} bytes is over the limit")
             message = self._decoder.decode(await self._reader.readexactly(header_size))
-            self.heard = time.monotonic()
+            self._quiet = 0
             parts = []
             while body_size:
                 parts.append(await self._reader.readexactly(min(body_size, _SLICE)))
                 body_size -= len(parts[-1])
-                self.heard = time.monotonic()
+                self._quiet = 0
             return message, b"".join(parts)
         except asyncio.IncompleteReadError:
             raise ConnectionError("the connection was closed") from None
@@ -94,6 +105,10 @@ class Link(Generic[M]):
         if self._pump:
             self._pump.cancel()
         self._writer.close()
+
+    def abort(self) -> None:
+        """Hang up on a peer that would not answer a goodbye."""
+        self._writer.transport.abort()
 
     async def _empty_outbox(self) -> None:
         try:
@@ -129,3 +144,36 @@ async def dial(
     except OSError as error:
         raise ConnectionError(f"{address}: {str(error) or 'no answer'}") from None
     return Link(*streams, decoder)
+
+
+@contextlib.asynccontextmanager
+async def listen(
+    host: str,
+    port: int,
+    tls: ssl.SSLContext,
+    decoder: "msgspec.msgpack.Decoder[M]",
+    serve: Callable[[Link[M]], Awaitable[None]],
+) -> AsyncIterator[int]:
+    """Serve links until the context is left, and yield the port."""
+    serving: set[asyncio.Task[None]] = set()
+
+    async def converse(link: Link[M]) -> None:
+        with contextlib.closing(link), contextlib.suppress(OSError):
+            await serve(link)
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.create_task(converse(Link(reader, writer, decoder)))
+        serving.add(task)
+        task.add_done_callback(serving.discard)
+
+    try:
+        server = await asyncio.start_server(accept, host, port, ssl=tls, limit=BUFFER, backlog=1024)
+    except OSError as error:
+        raise InvalidInput(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
+    try:
+        yield server.sockets[0].getsockname()[1]
+    finally:
+        server.close()
+        for task in serving:
+            task.cancel()
+        await asyncio.gather(*serving, return_exceptions=True)

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+PROTO_OUT ?= proto
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install demo test lint format proto proto-check pins
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/astraray run examples/ocr examples/ocr/pages/*.png
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(READY) proto-check
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+proto: $(READY)
+	$(BIN)/python -m grpc_tools.protoc -Iproto proto/astraray_proto/*.proto \
+		$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(PROTO_OUT))
+
+proto-check: $(READY)
+	rm -rf build/proto && mkdir -p build/proto
+	$(MAKE) --no-print-directory proto PROTO_OUT=build/proto
+	for made in build/proto/astraray_proto/*; do diff -q $$made $${made#build/} || exit 1; done
+
+pins:
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
+		pyproject.toml --output-file constraints.txt
+
+bench-%: $(READY)
+	PYTHONPATH=ops $(BIN)/python -m benchmarks.$* $(ARGS)

@@ -1,0 +1,115 @@
+"""What users' commands change. Each is a function from the state to changes, or raises what is wrong."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from astraray.errors import InvalidInput, NotFound
+from astraray.manifest import MAX_CLUSTERS, MAX_WORKERS, Manifest, Rollout, Scale, suggest
+from astraray_control.model.apps import (
+    App,
+    Deleted,
+    Deployed,
+    RolledBack,
+    Runtime,
+    Scaled,
+    Sizing,
+    Version,
+    VersionCreated,
+    version_id,
+)
+from astraray_control.model.fleet import DEFAULT_POOL
+from astraray_control.model.nodes import Node, NodeDrained
+from astraray_control.model.stores import World
+from astraray_control.store.state import Change
+
+
+def find_app(world: World, name: str) -> App:
+    if app := world.root[App].get(name):
+        return app
+    known = sorted(world.root[App])
+    hint = suggest(name, known) or (f"; the apps are {', '.join(known[:10])}" if known else "; none is deployed")
+    raise NotFound(f"there is no app {name[:60]!r}{hint}")
+
+
+def deploy(world: World, manifest: Manifest, code: str, runtime: Runtime, command: str) -> list[Change]:
+    name = manifest.name
+    app = world.root[App].get(name) or App(name)
+    current = world.version(name, app.version)
+    version = Version(name, app.latest + 1, replace(manifest, scale=Scale(), rollout=Rollout()), code, runtime)
+    counts = {group: shape.count for group, shape in current.manifest.workers.items()} if current else {}
+    sizing = replace(
+        app.sizing,
+        declared=manifest.scale,
+        scale=app.sizing.scale if current and manifest.scale == app.sizing.declared else manifest.scale,
+        workers={
+            group: count
+            for group, count in app.sizing.workers.items()
+            if group in manifest.workers and manifest.workers[group].count == counts.get(group)
+        },
+    )
+    if current and (current.manifest, current.code, current.runtime) == (version.manifest, code, runtime):
+        sizing = allot(sizing, sizing.clusters)
+        if (sizing, manifest.rollout) == (app.sizing, app.rollout):
+            return []
+        return [Change(name, Deployed(name, app.version, sizing, manifest.rollout, command), "its scale was deployed")]
+    # An app that may idle at zero still needs one cluster, to show that the version works.
+    deployed = Deployed(name, version.number, allot(sizing, max(sizing.clusters, 1)), manifest.rollout, command)
+    return [
+        Change(version_id(name, version.number), VersionCreated(version), f"code {code[:12]}, Ray {runtime.ray}"),
+        Change(name, deployed, f"version {version.number} was deployed"),
+    ]
+
+
+def allot(sizing: Sizing, clusters: int) -> Sizing:
+    low, high = sizing.scale.bounds
+    return replace(sizing, allotments={DEFAULT_POOL: min(max(clusters, low), high)})
+
+
+def rollback(world: World, name: str, command: str) -> list[Change]:
+    app = find_app(world, name)
+    earlier = app.history[:-1] if app.proven else app.history
+    if not earlier:
+        raise InvalidInput(f"{name} has no earlier version that served, so there is nothing to roll back to")
+    return [Change(name, RolledBack(earlier[-1], command), f"rolled back from version {app.version} to {earlier[-1]}")]
+
+
+def scale(
+    world: World, name: str, low: int | None, high: int | None, workers: Mapping[str, int], command: str
+) -> list[Change]:
+    app = find_app(world, name)
+    version = world.version(name, app.version)
+    if version is None:
+        raise InvalidInput(f"{name} has no version to scale; deploy one")
+    groups = list(version.manifest.workers)
+    for group, count in workers.items():
+        if group not in groups:
+            hint = suggest(group, groups) or f"; it has {', '.join(groups) or 'none'}"
+            raise InvalidInput(f"{name} has no worker group {group[:60]!r}{hint}")
+        if count > MAX_WORKERS:
+            raise InvalidInput(f"{count} workers is over the limit of {MAX_WORKERS:,} in a group")
+    old_low, old_high = app.sizing.scale.bounds
+    new_low = low if low is not None else old_low if high is None else min(old_low, high)
+    new_high = high if high is not None else max(old_high, new_low)
+    if new_low > new_high:
+        raise InvalidInput(f"the minimum ({new_low}) is above the maximum ({new_high})")
+    if new_high > MAX_CLUSTERS:
+        raise InvalidInput(f"{new_high} clusters is over the limit of {MAX_CLUSTERS:,}")
+    bounds = Scale(None, new_low, new_high, app.sizing.scale.down_after)
+    sizing = allot(replace(app.sizing, scale=bounds, workers={**app.sizing.workers, **workers}), app.sizing.clusters)
+    figures = [f"clusters={new_low}" if new_low == new_high else f"clusters={new_low}..{new_high}"]
+    figures += [f"{group}={count}" for group, count in workers.items()]
+    return [Change(name, Scaled(sizing, command), f"scaled to {', '.join(figures)}")]
+
+
+def delete(world: World, name: str, command: str) -> list[Change]:
+    return [] if find_app(world, name).deleting else [Change(name, Deleted(command), "the app was deleted")]
+
+
+def drain(world: World, name: str, draining: bool) -> list[Change]:
+    node = world.pool[Node].get(name)
+    if node is None:
+        raise NotFound(f"there is no node {name[:64]!r}{suggest(name, list(world.pool[Node]))}")
+    if node.draining == draining:
+        return []
+    return [Change(name, NodeDrained(draining), "it was told to drain" if draining else "its drain was undone")]

@@ -1,0 +1,64 @@
+"""Keeping artifacts on more than one disk. Every server holds all that a version names."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+import grpc
+
+from astraray.artifacts.transfer import Sources
+from astraray.channels import Channels
+from astraray.errors import AstraRayError, InvalidInput, Unavailable
+from astraray_control.ledger import Ledger
+from astraray_control.model.apps import Version
+from astraray_control.model.fleet import Server
+from astraray_control.presence import Presence
+from astraray_proto import internal_pb2, internal_pb2_grpc
+
+log = logging.getLogger(__name__)
+_CHECK_EVERY = 30
+_RETRY_AFTER = 3
+
+
+class Copies:
+    def __init__(self, ledger: Ledger, presence: Presence, sources: Sources, peers: Channels) -> None:
+        self._ledger = ledger
+        self._presence = presence
+        self._sources = sources
+        self._peers = peers
+
+    async def hold(self, artifacts: Sequence[str]) -> None:
+        for artifact in artifacts:
+            await self._sources.fetch(artifact, [server.shards for server in self._presence.others()])
+
+    async def secure(self, artifacts: Sequence[str]) -> None:
+        """Return once the artifacts are on this server's disk and, if there is another server, on a second one."""
+        try:
+            await self.hold(artifacts)
+        except Unavailable as error:
+            raise InvalidInput(f"the upload is incomplete; deploy again ({error})") from None
+        problem = ""
+        for server in self._presence.others():
+            try:
+                stub = internal_pb2_grpc.PeersStub(self._peers.to(server.nodes))
+                await stub.Copy(internal_pb2.CopyRequest(artifacts=artifacts))
+                return
+            except grpc.aio.AioRpcError as failure:
+                problem = f"{server.name}: {failure.details()}"
+        if problem:
+            raise Unavailable(f"no second server could take a copy of the artifacts ({problem})")
+
+    async def repair(self) -> None:
+        mirror = self._ledger.mirror
+        pause = _CHECK_EVERY
+        with mirror.watching(Version.kind, Server.kind) as changed:
+            while True:
+                await mirror.next(changed, pause)
+                pause = _CHECK_EVERY
+                versions = self._ledger.world.root[Version].values()
+                for artifact in {name for version in versions for name in (version.code, version.runtime.artifact)}:
+                    try:
+                        await self.hold([artifact])
+                    except (AstraRayError, OSError) as error:
+                        log.warning("cannot repair this server's copy: %s", error)
+                        pause = _RETRY_AFTER if self._presence.others() else pause

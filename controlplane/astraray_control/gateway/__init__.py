@@ -1,0 +1,1 @@
+"""A router behind HTTP and gRPC."""

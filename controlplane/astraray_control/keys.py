@@ -1,0 +1,61 @@
+"""The fleet's secrets: one folder, of which every server has a copy."""
+
+import hmac
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+from typing import get_args
+
+from cryptography import x509
+
+from astraray.certificates import Authority, key_pem, load_key, new_key
+from astraray.errors import InvalidInput
+from astraray.folders import write_private
+from astraray_control.model.fleet import Role
+
+_AUTHORITIES = {"ca": "AstraRay fleet", "etcd-ca": "AstraRay etcd"}
+
+
+class Keys:
+    def __init__(self, folder: Path) -> None:
+        """Read the folder, making it first if there is none."""
+        if not (folder.is_dir() and any(folder.iterdir())):
+            _create(folder)
+        try:
+            # Whoever may deploy can read a node's key, so nothing that a node holds opens etcd.
+            self.fleet, self.etcd = (
+                Authority(
+                    load_key((folder / f"{name}.key").read_bytes()),
+                    x509.load_pem_x509_certificate((folder / f"{name}.pem").read_bytes()),
+                )
+                for name in _AUTHORITIES
+            )
+            self.ticket = load_key((folder / "ticket.key").read_bytes())
+            self._seed = (folder / "cluster.seed").read_bytes()
+            self.tokens: dict[Role, str] = {
+                role: (folder / f"{role}.token").read_text().strip() for role in get_args(Role)
+            }
+        except (OSError, ValueError) as error:
+            raise InvalidInput(f"the keys in {folder} are damaged; copy them from another server ({error})") from None
+
+    def cluster_secret(self, cluster: str) -> bytes:
+        """Derived, so that no secret of a cluster is ever stored."""
+        return hmac.digest(self._seed, cluster.encode(), "sha256")
+
+
+def _create(folder: Path) -> None:
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    partial = Path(tempfile.mkdtemp(dir=folder.parent))
+    try:
+        for name, title in _AUTHORITIES.items():
+            authority = Authority.create(f"{title} {secrets.token_hex(4)}", new_key())
+            write_private(partial / f"{name}.key", key_pem(authority.key))
+            write_private(partial / f"{name}.pem", authority.pem)
+        write_private(partial / "ticket.key", key_pem(new_key()))
+        write_private(partial / "cluster.seed", secrets.token_hex(32).encode())
+        for role in get_args(Role):
+            write_private(partial / f"{role}.token", f"astra_{secrets.token_urlsafe(32)}\n".encode())
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

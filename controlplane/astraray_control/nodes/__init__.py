@@ -1,0 +1,1 @@
+"""The resource server: it hears the agents, records their transitions and tells them what to run."""

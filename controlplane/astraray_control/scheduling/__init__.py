@@ -1,0 +1,1 @@
+"""One scheduler for each app. Only `scheduler` does I/O; the rest are functions of values."""

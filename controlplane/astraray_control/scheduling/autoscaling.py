@@ -1,0 +1,41 @@
+"""How many clusters an app should have: enough for its highest demand of the last `down_after` seconds.
+
+So it grows at once, shrinks late, and cannot flap: it never drops below what it needed a moment ago.
+"""
+
+import math
+from collections import deque
+
+from astraray_control.commands import allot
+from astraray_control.model.apps import Scaled
+from astraray_control.scheduling.plan import Scene
+from astraray_control.store.state import Change
+
+
+class Autoscaler:
+    def __init__(self) -> None:
+        self._peaks: deque[tuple[float, int]] = deque()
+        self._last: int | None = None
+
+    def decide(self, scene: Scene, demand: float) -> list[Change]:
+        """`demand` counts the app's running and queued requests."""
+        sizing = scene.app.sizing
+        if scene.version is None:
+            return []
+        need = math.ceil(demand / scene.version.manifest.slots - 1e-6)
+        # A size that we did not choose, or that has yet to start, gets a whole period to prove its use.
+        if sizing.clusters != self._last or any(cluster.state == "starting" for cluster in scene.new):
+            need = max(need, sizing.clusters)
+        if not scene.app.proven:
+            need = max(need, 1)
+        while self._peaks and self._peaks[-1][1] <= need:
+            self._peaks.pop()
+        self._peaks.append((scene.now, need))
+        while self._peaks[0][0] < scene.now - sizing.scale.down_after:
+            self._peaks.popleft()
+        resized = allot(sizing, self._peaks[0][1])
+        self._last = resized.clusters
+        if resized == sizing:
+            return []
+        why = f"{demand:.1f} requests are running or queued, so {sizing.clusters} clusters become {resized.clusters}"
+        return [Change(scene.app.name, Scaled(resized), why)]

@@ -1,0 +1,104 @@
+"""The only way in which state is written."""
+
+import contextlib
+import datetime
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from astraray.errors import Unavailable
+from astraray_control.store import etcd
+from astraray_control.store.mirror import Mirror
+from astraray_control.store.state import Change, Conflict, Draft, Entity, Event, State
+
+Step = Sequence[Change]
+"""Changes that commit together or not at all."""
+MAX_STEP = etcd.MAX_OPERATIONS // 2 - 1  # a change writes an event and a state key
+
+
+class Record(msgspec.Struct):
+    """An event as it is stored."""
+
+    at: str
+    by: str
+    why: str
+    event: Event
+
+
+class Store:
+    def __init__(self, client: etcd.Etcd, mirror: Mirror, state: State) -> None:
+        self._etcd = client
+        self._mirror = mirror
+        self.state = state
+
+    async def execute(self, decide: Callable[[], Step], by: str) -> None:
+        """Commit one decision, taking it again for as long as it loses to others."""
+        for _ in range(50):
+            if not await self.commit([decide()], by):
+                return
+        raise Unavailable("the change kept losing to others that were made at the same time; try again")
+
+    async def commit(self, steps: Iterable[Step], by: str, guards: Sequence[Any] = ()) -> int:
+        """Commit the steps that still fit, many to a transaction, and return how many did not.
+
+        On return the state shows what was committed. `guards` are further compares for each transaction.
+        """
+        lost = taken = 0
+        draft = Draft(self.state)
+        for step in steps:
+            if len(draft.changes) + len(step) > MAX_STEP:
+                lost += 0 if await self.write(draft, by, guards) else taken
+                draft, taken = Draft(self.state), 0
+            try:
+                draft.add(step)
+                taken += 1
+            except Conflict:
+                lost += 1
+        return lost + (0 if await self.write(draft, by, guards) else taken)
+
+    async def write(self, draft: Draft, by: str, guards: Sequence[Any] = (), also: Sequence[Any] = ()) -> bool:
+        if not draft.changes:
+            return True
+        compares, operations = list(guards), list(also)
+        seqs = {}
+        for (kind, id), (revision, seq) in draft.before.items():
+            compares.append(etcd.unchanged(self.state.key(kind, id), revision))
+            if not revision:
+                seq = await self._last_seq(kind, id) if kind.reborn else 0
+                compares.append(etcd.unchanged(self._event_key(kind, id, seq + 1), 0))
+            seqs[kind, id] = seq
+        at = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+        for id, event, why in draft.changes:
+            seqs[event.entity, id] += 1
+            key = self._event_key(event.entity, id, seqs[event.entity, id])
+            operations.append(etcd.put(key, msgspec.json.encode(Record(at, by, why, event))))
+        for ref, entity in draft.after.items():
+            key = self.state.key(*ref)
+            if entity is None:
+                operations.append(etcd.delete(key))
+            else:
+                operations.append(etcd.put(key, msgspec.json.encode(msgspec.structs.replace(entity, seq=seqs[ref]))))
+        committed, revision = await self._etcd.transact(compares, operations)
+        await (self._mirror.reach(revision) if committed else self._approach(revision))
+        return committed
+
+    async def refresh(self, kind: type[Entity], id: str) -> None:
+        """Wait until the state shows the latest write of one entity, whichever server made it."""
+        record, revision = await self._etcd.get(self.state.key(kind, id))
+        if record:
+            await self._mirror.reach(record.mod_revision)
+        elif id in self.state[kind]:
+            await self._approach(revision)
+
+    async def _approach(self, revision: int) -> None:
+        # On a shared etcd, the latest revision may be a stranger's write that our watch never sees.
+        with contextlib.suppress(Unavailable):
+            await self._mirror.reach(revision, timeout=0.25)
+
+    async def _last_seq(self, kind: type[Entity], id: str) -> int:
+        last = await self._etcd.latest(self.state.stream(kind, id) + "/", 1)
+        return int(last[0].key.rpartition(b"/")[2]) if last else 0
+
+    def _event_key(self, kind: type[Entity], id: str, seq: int) -> str:
+        return f"{self.state.stream(kind, id)}/{seq:010d}"

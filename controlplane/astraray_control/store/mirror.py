@@ -1,0 +1,123 @@
+"""A live copy of the state keys of one etcd: a paged list, then a watch, then a new list after a compaction."""
+
+import asyncio
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from astraray.errors import AstraRayError, Unavailable
+from astraray_control.store.etcd import Etcd
+from astraray_control.store.state import EVENTS, ROOT, State
+
+log = logging.getLogger(__name__)
+_EVENTS = EVENTS.encode()
+_DELETE = 1
+_REVISION = "revision"
+
+
+class Mirror:
+    """One watch feeds all the states, so no reader ever sees half a transaction."""
+
+    def __init__(self, etcd: Etcd, states: Sequence[State]) -> None:
+        self._etcd = etcd
+        self._states = states
+        self._watchers: dict[str, set[asyncio.Event]] = defaultdict(set)
+        self.revision = 0
+        self.synced = asyncio.Event()
+
+    @contextlib.contextmanager
+    def watching(self, *topics: str) -> Iterator[asyncio.Event]:
+        """Yield an event that is set now, and again on each change under a topic: a kind, or an entity's own."""
+        changed = asyncio.Event()
+        changed.set()
+        for topic in topics:
+            self._watchers[topic].add(changed)
+        try:
+            yield changed
+        finally:
+            for topic in topics:
+                self._watchers[topic].discard(changed)
+                if not self._watchers[topic]:
+                    del self._watchers[topic]
+
+    async def next(self, changed: asyncio.Event, timeout: float | None = None) -> bool:
+        """Wait for a change or the timeout, and then until the mirror is in sync. Return whether there was one."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await changed.wait()
+        await self.synced.wait()
+        woken = changed.is_set()
+        changed.clear()
+        return woken
+
+    async def reach(self, revision: int, timeout: float = 5) -> None:
+        try:
+            with self.watching(_REVISION) as changed:
+                async with asyncio.timeout(timeout):
+                    while self.revision < revision:
+                        await self.next(changed)
+        except TimeoutError:
+            raise Unavailable("this server's copy of etcd lags behind; try again") from None
+
+    async def run(self) -> None:
+        listed = False
+        while True:
+            try:
+                if not listed:
+                    await self._list()
+                    listed = True
+                listed = await self._follow()
+            except AstraRayError as error:
+                if self.synced.is_set():
+                    log.warning("%s", error)
+            self.synced.clear()
+            await asyncio.sleep(0.1)
+
+    async def _list(self) -> None:
+        _, revision = await self._etcd.get(ROOT)
+        records = [record async for record in self._etcd.scan(ROOT, revision, skip=EVENTS)]
+        for state in self._states:
+            state.clear()
+        for record in records:
+            self._take(record, deleted=False)
+        self.revision = revision
+
+    async def _follow(self) -> bool:
+        """Apply changes until the watch ends. Return whether it can go on from where it stopped."""
+        async with contextlib.aclosing(self._etcd.watch(ROOT, self.revision)) as replies:
+            async for reply in replies:
+                if reply.compact_revision or (reply.created and reply.header.revision < self.revision):
+                    log.info("etcd no longer has revision %d; listing it again", self.revision)
+                    return False
+                if reply.canceled:
+                    break
+                if reply.created:
+                    self.synced.set()
+                    self._wake(list(self._watchers))
+                for event in reply.events:
+                    self.revision = event.kv.mod_revision
+                    if not event.kv.key.startswith(_EVENTS):
+                        self._take(event.kv, deleted=event.type == _DELETE)
+                self._wake([_REVISION])
+        return True
+
+    def _take(self, record: Any, *, deleted: bool) -> None:
+        key = record.key.decode(errors="replace")
+        for state in self._states:
+            if ref := state.locate(key):
+                try:
+                    new = None if deleted else msgspec.json.decode(record.value, type=ref[0])
+                except (msgspec.DecodeError, AstraRayError) as error:
+                    log.error("ignoring the unreadable value of %s (%s); run `astraray admin verify`", key, error)
+                    return
+                old = state.set(*ref, new, record.mod_revision)
+                self._wake([ref[0].kind, *(old.topics() if old else ()), *(new.topics() if new else ())])
+
+    def _wake(self, topics: Iterable[str]) -> None:
+        for topic in topics:
+            for changed in self._watchers.get(topic, ()):
+                changed.set()

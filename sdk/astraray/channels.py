@@ -1,0 +1,126 @@
+"""gRPC channels to a set of equal servers, and our errors as gRPC statuses."""
+
+import asyncio
+import json
+import random
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, NoReturn, TypeVar
+
+import grpc
+
+from astraray import tls
+from astraray.errors import AstraRayError, Unavailable
+
+T = TypeVar("T")
+ERROR_KEY = "astraray-error-bin"
+_MAX_DETAIL = 2000  # gRPC refuses over 8 KiB of metadata
+BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+
+# A frozen or cut-off server is left within 5 s, well inside a node's grace period.
+_CLIENT_OPTIONS = {
+    "grpc.keepalive_time_ms": 2000,
+    "grpc.keepalive_timeout_ms": 3000,
+    "grpc.http2.ping_timeout_ms": 3000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.min_reconnect_backoff_ms": 3000,  # gRPC's name for the time that a connection may take
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.enable_http_proxy": 0,
+    "grpc.service_config_disable_resolution": 1,
+    "grpc.max_receive_message_length": -1,
+}
+SERVER_OPTIONS = {
+    "grpc.so_reuseport": 0,
+    "grpc.keepalive_time_ms": 10_000,
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.max_ping_strikes": 0,
+    "grpc.http2.max_pings_without_data": 0,
+}
+
+
+class Channels:
+    """Stays with one server until told that it failed."""
+
+    def __init__(
+        self, addresses: Iterable[str], credentials: grpc.ChannelCredentials | None, options: Mapping[str, Any] = {}
+    ) -> None:
+        self.addresses = list(dict.fromkeys(addresses))
+        random.shuffle(self.addresses)
+        self._credentials = credentials
+        self._options = list({**_CLIENT_OPTIONS, **options}.items())
+        self._open: dict[str, grpc.aio.Channel] = {}
+
+    @classmethod
+    def to_servers(
+        cls, addresses: Iterable[str], ca: str, *, token: str = "", identity: tls.Identity | None = None
+    ) -> "Channels":
+        own = (identity.key.read_bytes(), identity.certificate.read_bytes()) if identity else ()
+        credentials = grpc.ssl_channel_credentials(ca.encode(), *own)
+        if token:
+            credentials = grpc.composite_channel_credentials(credentials, grpc.access_token_call_credentials(token))
+        return cls(addresses, credentials, {"grpc.ssl_target_name_override": tls.SERVER})
+
+    @property
+    def current(self) -> grpc.aio.Channel:
+        return self.to(self.addresses[0])
+
+    def to(self, address: str) -> grpc.aio.Channel:
+        if address not in self._open:
+            self._open[address] = (
+                grpc.aio.secure_channel(address, self._credentials, self._options)
+                if self._credentials
+                else grpc.aio.insecure_channel(address, self._options)
+            )
+        return self._open[address]
+
+    def failed(self, channel: grpc.aio.Channel) -> None:
+        if channel is self.current:
+            self.addresses.append(self.addresses.pop(0))
+
+    def learn(self, addresses: Iterable[str]) -> None:
+        self.addresses = list(dict.fromkeys([*self.addresses, *addresses]))
+
+    async def call(self, rpc: Callable[[grpc.aio.Channel], Awaitable[T]], patience: float = 0) -> T:
+        """Make a call that is safe to repeat: on each server in turn, and then for `patience` seconds more."""
+        loop = asyncio.get_running_loop()
+        end = loop.time() + patience
+        untried = len(self.addresses)
+        while True:
+            channel = self.current
+            try:
+                return await rpc(channel)
+            except grpc.aio.AioRpcError as error:
+                untried -= 1
+                if error.code() not in BROKEN or (untried <= 0 and loop.time() >= end):
+                    raise
+            self.failed(channel)
+            await asyncio.sleep(0.2 if untried <= 0 else 0)
+
+    async def close(self) -> None:
+        for channel in self._open.values():
+            await channel.close()
+
+
+def error_of(failure: grpc.aio.AioRpcError, unreachable: str) -> AstraRayError:
+    """Return the error that a server sent, or say `unreachable` if none answered."""
+    for key, value in failure.trailing_metadata() or ():
+        if key == ERROR_KEY:
+            return AstraRayError.from_dict(json.loads(value))
+    if failure.code() not in BROKEN:
+        return AstraRayError(f"{failure.code().name}: {failure.details()}")
+    if "handshake" in (failure.details() or "").lower() and "verif" in (failure.details() or "").lower():
+        return Unavailable("the server's certificate is not from the CA in these credentials; is it another fleet?")
+    return Unavailable(unreachable)
+
+
+async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: AstraRayError) -> NoReturn:
+    fields = error.to_dict() | {"message": _clip(error.message, _MAX_DETAIL // 2)}
+    if "traceback" in fields:
+        fields["traceback"] = fields["traceback"].encode()[-_MAX_DETAIL:].decode(errors="ignore")
+    detail = json.dumps(fields, ensure_ascii=False).encode()
+    await context.abort(grpc.StatusCode[error.grpc_status], _clip(str(error), 600), ((ERROR_KEY, detail),))
+
+
+def _clip(text: str, size: int) -> str:
+    return text.encode()[:size].decode(errors="ignore")

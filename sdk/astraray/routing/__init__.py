@@ -1,0 +1,1 @@
+"""How a request finds a cluster: the table, the picker, and the router that tries again."""

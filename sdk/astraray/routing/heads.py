@@ -1,0 +1,100 @@
+"""A router's link to one cluster's head, and what it knows of that cluster."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from astraray.links import SILENT_TICKS, Link
+from astraray.routing.messages import Answer, FromAgent, Open, Status
+from astraray.values import MAX_PACKED
+from astraray_proto.api_pb2 import Route
+
+Dial = Callable[[Route], Awaitable[Link[FromAgent]]]
+_CLOSED = Status()
+_BROKEN_TICKS = 60
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    body: bytes
+    batch: bool
+    born: float
+    expires: float
+    result: "asyncio.Future[tuple[Answer, bytes, str]]"
+    spent: int = 0
+    """Attempts that failed or are in doubt."""
+    alone: bool = False
+    open: dict["Head", int] = field(default_factory=dict)
+    """Its calls that have no answer yet."""
+    failed_on: list["Head"] = field(default_factory=list)
+    # These three describe the search for its next attempt's cluster.
+    tried: list["Head"] = field(default_factory=list)
+    full: list["Head"] = field(default_factory=list)
+    invited: "Head | None" = None
+
+
+@dataclass
+class Attempt:
+    request: Request
+    doubted: bool = False
+
+
+class Listener(Protocol):
+    ticket: str
+
+    def on_message(self, head: "Head", message: FromAgent, body: bytes) -> None: ...
+    def on_break(self, head: "Head", why: str) -> None: ...
+
+
+class Head:
+    def __init__(self, route: Route) -> None:
+        self.route = route
+        self.link: Link[FromAgent] | None = None
+        self.status = _CLOSED
+        self.attempts: dict[int, Attempt] = {}
+        self.others = 0
+        """Other routers' requests there, when we last heard."""
+        self.retired = False
+        self.problem = ""
+
+    @property
+    def state(self) -> str:
+        return "closed" if self.retired else self.status.state
+
+    def hear_load(self, load: int) -> None:
+        self.others = max(load - len(self.attempts), 0)
+
+    def wait(self, typical_service: float) -> float:
+        """Estimate how long a new request would queue here. It is negative if slots are free."""
+        ahead = self.others + len(self.attempts) + 1 - self.status.slots
+        return ahead * (self.status.service or typical_service) / self.status.slots
+
+    def tick(self) -> bool:
+        """Return whether the head has just fallen silent. Hang up on one that is surely gone, or no longer needed."""
+        if self.link is None:
+            return False
+        quiet = self.link.tick()
+        if quiet >= _BROKEN_TICKS or (self.retired and (quiet >= SILENT_TICKS or not self.attempts)):
+            self.link.abort()
+        if quiet == SILENT_TICKS:
+            self.status = _CLOSED
+        return quiet == SILENT_TICKS
+
+    async def run(self, dial: Dial, listener: Listener) -> None:
+        """Stay connected for as long as the cluster is in the table."""
+        pause = 0.05
+        while not self.retired:
+            try:
+                with contextlib.closing(await dial(self.route)) as self.link:
+                    self.link.send(Open(self.route.cluster, listener.ticket))
+                    while True:
+                        listener.on_message(self, *await self.link.receive(MAX_PACKED))
+                        self.problem, pause = "", 0.05
+            except ConnectionError as error:
+                self.link, self.status, self.problem = None, _CLOSED, str(error)
+                listener.on_break(self, self.problem)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 1)

@@ -1,0 +1,297 @@
+"""One app's router: it sends each request to a cluster, and again to another if that one fails under it.
+
+It never waits for the control plane's verdict. A broken link costs an attempt at once. Silence only raises a doubt:
+the request is sent elsewhere too, and the first answer wins, so a false alarm fails nothing.
+"""
+
+import asyncio
+import itertools
+import math
+import re
+import uuid
+from random import Random
+
+from astraray.errors import (
+    AstraRayError,
+    ClusterLost,
+    DeadlineExceeded,
+    HostCrashed,
+    InvalidInput,
+    NotFound,
+    Overloaded,
+    Unavailable,
+)
+from astraray.links import TICK
+from astraray.routing.choice import Chooser
+from astraray.routing.heads import Attempt, Dial, Head, Request
+from astraray.routing.messages import Answer, Call, Cancel, Doubt, Failed, FromAgent, Refused, Status, Withdraw
+from astraray_proto.api_pb2 import AppRoutes
+
+MAX_PARKED = 1000
+MAX_PARKED_BYTES = 2**30
+_FULL_TRIES = 3
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+
+
+def request_id_from(given: str | None) -> str:
+    if given and not _REQUEST_ID.fullmatch(given):
+        raise InvalidInput("a request id must be 1 to 128 printable ASCII characters, with no spaces")
+    return given or uuid.uuid4().hex
+
+
+class Router:
+    def __init__(self, app: str, dial: Dial, rng: Random | None = None) -> None:
+        self.app = app
+        self.ticket = ""
+        self.chooser = Chooser(rng or Random())
+        self.unconfirmed = ""
+        """Set while all that we have is a saved table: what to say if none of its clusters answers."""
+        self._dial = dial
+        self._terms = AppRoutes()
+        self._gone = False
+        self._heads: dict[str, Head] = {}
+        self._links: dict[Head, asyncio.Task[None] | None] = {}
+        self._backlogged: dict[Head, list[int]] = {}
+        self._parked: dict[Request, None] = {}
+        self._parked_bytes = 0
+        self._refused = 0
+        self._calls = itertools.count()
+        self._news = asyncio.Event()
+
+    async def call(
+        self, body: bytes, request_id: str, deadline: float | None = None, priority: str = "live"
+    ) -> tuple[bytes, str, str, int]:
+        """Return the packed reply, its content type, the cluster that made it, and the number of attempts."""
+        if priority not in ("live", "batch"):
+            raise InvalidInput(f"the priority is 'live' or 'batch', not {priority[:40]!r}")
+        deadline = self._terms.deadline or 1 if deadline is None else deadline
+        if not 0 < deadline < math.inf:
+            raise InvalidInput(f"a deadline is a positive number of seconds, not {deadline}")
+        loop = asyncio.get_running_loop()
+        now = loop.time()
+        request = Request(request_id, body, priority == "batch", now, now + deadline, loop.create_future())
+        timer = loop.call_later(deadline, self._expire, request, deadline)
+        try:
+            self._dispatch(request)
+            answer, reply, cluster = await request.result
+            return reply, answer.content_type, cluster, request.spent + 1
+        finally:
+            timer.cancel()
+            self._forget(request)
+
+    def take_waiting(self) -> int:
+        """Count the requests that no cluster holds: those parked here, and those refused since the last count."""
+        refused, self._refused = self._refused, 0
+        return len(self._parked) + refused
+
+    def follow(self, routes: AppRoutes | None) -> None:
+        """Take the app's whole table, or None if the app is gone."""
+        self._gone = routes is None
+        self._terms = routes = routes or AppRoutes(closed=f"{self.app} was deleted")
+        self.ticket, self.chooser.tries = routes.ticket, routes.tries
+        wanted = {route.cluster: route for route in routes.added}
+        for cluster in self._heads.keys() - wanted.keys():
+            head = self._heads.pop(cluster)
+            head.retired = True
+            self.chooser.update(head)
+        for cluster, route in wanted.items():
+            if cluster not in self._heads:
+                self._heads[cluster] = Head(route)
+                self._links[self._heads[cluster]] = None
+        self._news.set()
+        self._unpark()
+
+    async def run(self) -> None:
+        """Keep the links, and probe them. Calls make progress only while this runs."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._probe())
+                while True:
+                    await self._news.wait()
+                    self._news.clear()
+                    for head, task in self._links.items():
+                        self._links[head] = task or tasks.create_task(head.run(self._dial, self))
+        finally:
+            attempts = [attempt.request for head in self._links for attempt in head.attempts.values()]
+            for request in (*self._parked, *attempts):
+                self._fail(request, Unavailable("the connection to the fleet was closed"))
+
+    async def _probe(self) -> None:
+        for tick in itertools.count():
+            await asyncio.sleep(TICK)
+            for head, task in list(self._links.items()):
+                if task and task.done():
+                    del self._links[head]
+                elif head.tick():
+                    self._reconsider(head)
+                    for attempt in list(head.attempts.values()):
+                        self._doubt(attempt)
+            if tick % 4 == 0:
+                self.chooser.recalibrate()
+
+    def on_message(self, head: Head, message: FromAgent, body: bytes) -> None:
+        if isinstance(message, Status):
+            return self._on_status(head, message)
+        if isinstance(message, Doubt):
+            return self._doubt(head.attempts[message.call]) if message.call in head.attempts else None
+        attempt = head.attempts.pop(message.call, None)
+        if attempt is None:
+            return None
+        request = attempt.request
+        del request.open[head]
+        if request.result.done():
+            return None
+        match message:
+            case Answer():
+                request.spent -= request in self._parked  # a second attempt that was never sent
+                request.result.set_result((message, body, head.route.cluster))
+            case Failed():
+                self._on_failure(head, attempt, AstraRayError.from_dict(message.error))
+            case Refused():
+                self._on_refusal(head, attempt, message)
+        return None
+
+    def on_break(self, head: Head, why: str) -> None:
+        attempts, head.attempts = head.attempts, {}
+        self._reconsider(head)
+        for attempt in attempts.values():
+            del attempt.request.open[head]
+            lost = ClusterLost(f"cluster {head.route.cluster} on {head.route.node} failed: {why}")
+            self._on_failure(head, attempt, lost)
+        if self.unconfirmed:
+            self._unpark()
+
+    def _on_status(self, head: Head, status: Status) -> None:
+        before, head.status = head.state, status
+        head.hear_load(status.load)
+        self._reconsider(head)
+        if head.state not in (before, "closed"):
+            self._unpark()
+        if head.state == "serving" and not status.failing and self.chooser.tries > 1:
+            self._invite(head, status.slots - status.load)
+
+    def _reconsider(self, head: Head) -> None:
+        self.chooser.update(head)
+        self._backlogged.pop(head, None)
+        if head.status.waiting:
+            self._backlogged[head] = list(head.status.waiting)
+
+    def _invite(self, idle: Head, free: int) -> None:
+        """Move queued requests to a cluster with free slots, such as a new one."""
+        while free > 0 and (others := [head for head in self._backlogged if head is not idle]):
+            busiest = max(others, key=lambda head: head.wait(self.chooser.typical_service))
+            calls = self._backlogged[busiest]
+            call = calls.pop(0)
+            if not calls:
+                del self._backlogged[busiest]
+            if (attempt := busiest.attempts.get(call)) and busiest.link:
+                attempt.request.invited = idle
+                busiest.link.send(Withdraw(call))
+                free -= 1
+
+    def _on_refusal(self, head: Head, attempt: Attempt, refusal: Refused) -> None:
+        request = attempt.request
+        head.hear_load(refusal.load)
+        if refusal.reason == "full":
+            request.full.append(head)
+        elif refusal.reason != "busy":
+            request.tried.clear()
+        if not attempt.doubted:
+            self._dispatch(request)
+            return
+        request.spent -= 1
+        if not request.open:
+            self._dispatch(request)
+
+    def _on_failure(self, head: Head, attempt: Attempt, error: AstraRayError) -> None:
+        request = attempt.request
+        if not isinstance(error, ClusterLost | HostCrashed):
+            self._fail(request, error)
+            return
+        request.failed_on.append(head)
+        request.alone |= isinstance(error, HostCrashed)
+        if not attempt.doubted and request.spent < self._terms.retries:
+            self._try_again(request)
+        elif request in self._parked:
+            self._dispatch(request)
+        elif not request.open:
+            attempts = f"{request.spent + 1} attempts" if request.spent else "its one attempt"
+            self._fail(request, type(error)(f"the request failed after {attempts}: {error.message}"))
+
+    def _doubt(self, attempt: Attempt) -> None:
+        if not attempt.doubted and attempt.request.spent < self._terms.retries:
+            attempt.doubted = True
+            self._try_again(attempt.request)
+
+    def _try_again(self, request: Request) -> None:
+        request.spent += 1
+        request.tried.clear()
+        request.full.clear()
+        self._dispatch(request)
+
+    def _dispatch(self, request: Request) -> None:
+        self._leave_park(request)
+        if request.result.done():
+            return
+        choice = self.chooser.choose(request) if len(request.full) < _FULL_TRIES else None
+        if choice:
+            self._send(request, *choice)
+        elif request.open or not (error := self._hopeless(request)):
+            request.tried.clear()
+            request.full.clear()
+            self._parked[request] = None
+            self._parked_bytes += len(request.body)
+        else:
+            self._refused += isinstance(error, Overloaded) and not request.batch
+            self._fail(request, error)
+
+    def _send(self, request: Request, head: Head, wait: bool) -> None:
+        assert head.link
+        call = request.open[head] = next(self._calls)
+        head.attempts[call] = Attempt(request)
+        now = request.result.get_loop().time()
+        remaining, age = request.expires - now, now - request.born
+        head.link.send(
+            Call(call, request.id, request.spent + 1, remaining, age, wait, request.batch, request.alone), request.body
+        )
+
+    def _hopeless(self, request: Request) -> AstraRayError | None:
+        """Return why a request that no cluster takes now should not wait for one."""
+        if request.full:
+            turn = request.full[0].status
+            retry_after = round((turn.service or 1) / turn.slots + 0.05, 2)
+            return Overloaded(f"{self.app} is overloaded: its queues are full", retry_after=retry_after)
+        if self._terms.closed:
+            return (NotFound if self._gone else Unavailable)(self._terms.closed)
+        if self.unconfirmed and all(head.problem for head in self._heads.values()):
+            return Unavailable(self.unconfirmed)
+        if len(self._parked) >= MAX_PARKED or self._parked_bytes + len(request.body) > MAX_PARKED_BYTES:
+            return Overloaded(f"{self.app} has no ready cluster, and {len(self._parked)} requests wait for one already")
+        return None
+
+    def _unpark(self) -> None:
+        for request in sorted(self._parked, key=lambda request: (request.batch, request.born)):
+            self._dispatch(request)
+
+    def _leave_park(self, request: Request) -> None:
+        if request in self._parked:
+            del self._parked[request]
+            self._parked_bytes -= len(request.body)
+
+    def _expire(self, request: Request, deadline: float) -> None:
+        where = ", ".join(head.route.cluster for head in request.open)
+        state = f"it was in {where}" if where else f"no cluster was ready; see `astraray status {self.app}`"
+        self._fail(request, DeadlineExceeded(f"no answer within the deadline of {deadline:g} s: {state}"))
+
+    def _fail(self, request: Request, error: AstraRayError) -> None:
+        if not request.result.done():
+            error.request_id = request.id
+            request.result.set_exception(error)
+
+    def _forget(self, request: Request) -> None:
+        self._leave_park(request)
+        for head, call in request.open.items():
+            del head.attempts[call]
+            if head.link:
+                head.link.send(Cancel(call))
+        request.open.clear()

@@ -1,0 +1,104 @@
+"""What the SDK returns. `api.proto` describes each field of the fleet's views."""
+
+from typing import Any, TypeVar
+
+import msgspec
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+from msgspec import Struct
+
+from astraray.errors import AstraRayError
+
+V = TypeVar("V")
+
+
+class Reply(Struct, frozen=True):
+    """A value, with how it came about."""
+
+    value: Any
+    content_type: str
+    request_id: str
+    cluster: str
+    attempts: int
+
+
+class Result(Struct, frozen=True):
+    """One item of a `map`: a value, or else an error."""
+
+    key: Any
+    value: Any = None
+    error: AstraRayError | None = None
+
+
+class Member(Struct, frozen=True):
+    claim: str
+    group: str
+    node: str
+    state: str
+    detail: str
+
+
+class Cluster(Struct, frozen=True):
+    id: str
+    version: int
+    state: str
+    members: list[Member]
+    running: int
+    queued: int
+    weight: float
+
+
+class AppStatus(Struct, frozen=True):
+    name: str
+    state: str
+    version: int
+    ready: int
+    wanted: int
+    min_clusters: int
+    max_clusters: int
+    workers: dict[str, int]
+    waiting: str
+    failure: str
+    failed_version: int
+    settled: bool
+    clusters: list[Cluster]
+    python: str
+    ray: str
+    demand: float
+
+
+class Node(Struct, frozen=True):
+    name: str
+    pool: str
+    state: str
+    address: str
+    platform: str
+    cpus: float
+    memory: int
+    gpus: float
+    claimed_cpus: float
+    claimed_memory: int
+    claimed_gpus: float
+    claims: list[str]
+    boot: str
+
+
+class Event(Struct, frozen=True):
+    at: str
+    kind: str
+    id: str
+    type: str
+    by: str
+    why: str
+    revision: int
+
+
+class Verification(Struct, frozen=True):
+    events: int
+    keys: int
+    problems: list[str]
+
+
+def view(message: Message, kind: type[V]) -> V:
+    fields = MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+    return msgspec.convert(fields, kind, strict=False)
