@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from astraray import tls
@@ -81,7 +81,10 @@ class Guard(grpc.aio.ServerInterceptor):
                 return await behave(request, context)
 
         async def stream(request: Any, context: Context) -> None:
-            async with self._guarding(details.method, context), contextlib.aclosing(behave(request, context)) as replies:
+            async with (
+                self._guarding(details.method, context),
+                contextlib.aclosing(behave(request, context)) as replies,
+            ):
                 async for reply in replies:
                     await context.write(reply)
 
@@ -105,9 +108,9 @@ async def guarded_server(
     """Return a TLS server with health and reflection, bound but not started."""
     options = {**SERVER_OPTIONS, "grpc.max_receive_message_length": limit}
     server = grpc.aio.server(interceptors=[guard], options=list(options.items()))
-    checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    checks = health.aio.HealthServicer()
     for service in services:
-        await checks.set(service, "SERVING")
+        await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     pair = identity.key.read_bytes(), identity.certificate.read_bytes()

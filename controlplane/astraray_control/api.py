@@ -75,7 +75,9 @@ class Api(api_pb2_grpc.FleetServicer):
         check_fit(self._world.pool[Node].values(), manifest, runtime.platform)
         await self._copies.secure([request.code, runtime.artifact])
         return await self._command(
-            manifest.name, request.command_id, lambda id: commands.deploy(self._world, manifest, request.code, runtime, id)
+            manifest.name,
+            request.command_id,
+            lambda id: commands.deploy(self._world, manifest, request.code, runtime, id),
         )
 
     async def Rollback(self, request: pb.RollbackRequest, context: Context) -> pb.Accepted:
@@ -132,7 +134,9 @@ class Api(api_pb2_grpc.FleetServicer):
 
     async def ListNodes(self, request: pb.ListRequest, context: Context) -> pb.NodeList:
         pool, silent = self._world.pool, self._news.silent()
-        return pb.NodeList(nodes=[node_status(pool[Node][name], pool.pool, silent) for name in _page(pool[Node], request)])
+        return pb.NodeList(
+            nodes=[node_status(pool[Node][name], pool.pool, silent) for name in _page(pool[Node], request)]
+        )
 
     async def ListEvents(self, request: pb.ListEventsRequest, context: Context) -> pb.EventList:
         if request.app:

@@ -1,6 +1,5 @@
 """Keeping artifacts on more than one disk. Every server holds all that a version names."""
 
-import asyncio
 import logging
 from collections.abc import Sequence
 

@@ -42,4 +42,6 @@ class Ledger:
             raise InvalidInput(f"etcd holds format {written}, and this release reads format {FORMAT}; upgrade AstraRay")
         await self.mirror.reach(found.mod_revision)
         if self.world.root[Origin][ORIGIN].ca != fingerprint:
-            raise InvalidInput("etcd holds a fleet with another CA; give this server a copy of that fleet's keys folder")
+            raise InvalidInput(
+                "etcd holds a fleet with another CA; give this server a copy of that fleet's keys folder"
+            )

@@ -52,7 +52,9 @@ class Newsroom:
                 await asyncio.sleep(TICK)
 
     def _gather(self) -> internal_pb2.News:
-        claims = [claim for node, report in self.reports.items() if node not in self.silent_here for claim in report.claims]
+        claims = [
+            claim for node, report in self.reports.items() if node not in self.silent_here for claim in report.claims
+        ]
         demand: dict[str, float] = defaultdict(float)
         for claim in claims:
             demand[app_of(claim.claim)] += claim.demand

@@ -93,7 +93,9 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
             tasks.create_task(duty())
         tasks.create_task(Schedulers(ledger, presence, news).run())
         for role, token in keys.tokens.items():
-            Credentials([server.api for server in presence.directory()], ca, token).save(settings.state / f"{role}.json")
+            Credentials([server.api for server in presence.directory()], ca, token).save(
+                settings.state / f"{role}.json"
+            )
         for server in (internal, public):
             await server.start()
             stack.push_async_callback(server.stop, None)

@@ -78,7 +78,9 @@ async def submit(control: Control, bundle: Bundle, progress: Progress) -> tuple[
         command_id=uuid.uuid4().hex,
         manifest=bundle.text,
         code=bundle.code,
-        runtime=pb.Runtime(artifact=runtime.artifact, python=runtime.python, ray=runtime.ray, platform=runtime.platform),
+        runtime=pb.Runtime(
+            artifact=runtime.artifact, python=runtime.python, ray=runtime.ray, platform=runtime.platform
+        ),
     )
     sent: Counter[str] = Counter()
     for tries_left in reversed(range(3)):
@@ -122,7 +124,9 @@ async def settle(control: Control, app: str, version: int, timeout: float, progr
         if status.settled:
             return status
         if loop.time() - start > timeout:
-            raise DeadlineExceeded(f"{app} is not ready after {timeout:g} s, and goes on trying: {_step(status).message}")
+            raise DeadlineExceeded(
+                f"{app} is not ready after {timeout:g} s, and goes on trying: {_step(status).message}"
+            )
         await asyncio.sleep(min(0.03 + (loop.time() - start) / 100, 0.5))
 
 

@@ -134,7 +134,9 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
             nodes = [node for node in self._ledger.world.pool[Node].values() if not node.lost]
             silent = self._news.silent()
             overdue = [node for node in overdue if self._silence.get(node.name, 0) >= GRACE]
-            self._overdue = losses(overdue, sum(node.name in silent and not node.draining for node in nodes), len(nodes))
+            self._overdue = losses(
+                overdue, sum(node.name in silent and not node.draining for node in nodes), len(nodes)
+            )
             if self._overdue:
                 self._work.set()
 

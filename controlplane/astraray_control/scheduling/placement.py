@@ -122,7 +122,9 @@ def check_fit(nodes: Iterable[Node], manifest: Manifest, platform: str) -> None:
     for role in (HEAD, *manifest.workers):
         share = manifest.shape(role).needs
         if not any(size.covers(share) for size in sizes):
-            raise InvalidInput(f"{_title(role)} needs {share}, which fits no node: the largest has {max(sizes, key=_bulk)}")
+            raise InvalidInput(
+                f"{_title(role)} needs {share}, which fits no node: the largest has {max(sizes, key=_bulk)}"
+            )
     needs = needs_of(manifest, {name: group.count for name, group in manifest.workers.items()})
     if isinstance(Placer(empty, (), (), 0, "", Random(0)).place("", needs, platform), str):
         total = sum((share for _, share in needs), Resources())

@@ -99,7 +99,12 @@ def _release(scene: Scene) -> Iterator[Step]:
         if claim.role == HEAD and cluster.state != "draining":
             step.append(Change(cluster.id, ClusterDraining(), f"its head is gone: {why}"))
         # A worker that fails beside a failed head says nothing new.
-        if claim.failure and cluster in scene.new and not noted and not (claim.role != HEAD and _headless(scene, cluster)):
+        if (
+            claim.failure
+            and cluster in scene.new
+            and not noted
+            and not (claim.role != HEAD and _headless(scene, cluster))
+        ):
             noted = True
             step.append(_back_off(scene, claim))
         yield step

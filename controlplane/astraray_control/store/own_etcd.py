@@ -14,7 +14,7 @@ def endpoint(port: int) -> str:
 
 
 def command(folder: Path, authority: Authority, port: int, peer_port: int, progress: Progress = silent) -> list[str]:
-    """Return the command line of an etcd that listens on loopback, and only to holders of `authority`'s certificates."""
+    """Return the command line of an etcd that listens on loopback, only to holders of `authority`'s certificates."""
     identity = authority.issue(Identity.at(folder), ["etcd", "127.0.0.1"])
     flags = {
         "name": "astraray",

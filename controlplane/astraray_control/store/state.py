@@ -105,8 +105,10 @@ class State:
         return old
 
     def clear(self) -> None:
-        for table in (*self._tables.values(), self._groups, self.revisions):
+        for table in self._tables.values():
             table.clear()
+        self._groups.clear()
+        self.revisions.clear()
 
 
 class Draft:
@@ -121,7 +123,8 @@ class Draft:
 
     def add(self, step: Iterable[Change]) -> None:
         """Take all of a step, or raise `Conflict` and take none of it."""
-        step, after = list(step), {}
+        step = list(step)
+        after: dict[Ref, Entity | None] = {}
         for id, event, _ in step:
             ref = event.entity, id
             old = after[ref] if ref in after else self.after.get(ref, self._state[event.entity].get(id))

@@ -74,4 +74,6 @@ class Chooser:
         def rank(head: Head) -> tuple[bool, bool, float]:
             return head in request.failed_on, self.tries > 1 and head.status.failing, head.wait(self.typical_service)
 
-        return min((head for head in heads if head not in request.open and head not in request.full), key=rank, default=None)
+        return min(
+            (head for head in heads if head not in request.open and head not in request.full), key=rank, default=None
+        )

@@ -67,7 +67,7 @@ class Picker(Generic[T]):
         """Add a choice, or change its weight without losing anybody's place in the round."""
         block = self._block_of.get(choice)
         if block is None:
-            block = self._block_of[choice] = next(iter(self._roomy), None) or _Block()
+            block = self._block_of[choice] = next(iter(self._roomy)) if self._roomy else _Block()
             block.choices.append(choice)
             block.weights.append(weight)
             block.credits.append(0)

@@ -52,7 +52,9 @@ class Table:
     def whole(self) -> RouteUpdate:
         epoch, revision = self.position
         apps = self.apps.values()
-        return RouteUpdate(epoch=epoch, revision=revision, whole=True, apps=apps, callers=self.callers, servers=self.servers)
+        return RouteUpdate(
+            epoch=epoch, revision=revision, whole=True, apps=apps, callers=self.callers, servers=self.servers
+        )
 
 
 class Routers:
@@ -96,7 +98,9 @@ class Routers:
                 except grpc.aio.AioRpcError as failure:
                     error = error_of(failure, self._unreachable)
                     if isinstance(error, NotFound):  # it was deleted while we were away
-                        self._take(RouteUpdate(epoch=self.table.position[0], revision=self.table.position[1], whole=True))
+                        self._take(
+                            RouteUpdate(epoch=self.table.position[0], revision=self.table.position[1], whole=True)
+                        )
                     if self._problem:
                         self._problem = error
                     untried = untried - 1 if isinstance(error, Unavailable) else 0

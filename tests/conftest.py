@@ -1,0 +1,12 @@
+import os
+from pathlib import Path
+
+from hypothesis import settings
+
+# Runtimes take a while to build, so they are kept between runs.
+os.environ.setdefault("ASTRARAY_CACHE", str(Path(__file__).parents[1] / "build" / "cache"))
+os.environ.pop("ASTRARAY_FLEET", None)
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
