@@ -41,6 +41,8 @@ class Ledger:
             written = found.value[:20].decode(errors="replace")
             raise InvalidInput(f"etcd holds format {written}, and this release reads format {FORMAT}; upgrade AstraRay")
         await self.mirror.reach(found.mod_revision)
+        if ORIGIN not in self.world.root[Origin]:
+            raise InvalidInput(f"etcd holds a fleet's keys but no {self.world.root.key(Origin, ORIGIN)}; restore it")
         if self.world.root[Origin][ORIGIN].ca != fingerprint:
             raise InvalidInput(
                 "etcd holds a fleet with another CA; give this server a copy of that fleet's keys folder"

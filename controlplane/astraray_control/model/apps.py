@@ -38,6 +38,9 @@ class Version(Entity, frozen=True):
     def group(self) -> str:
         return self.app
 
+    def topics(self) -> list[str]:
+        return [app_topic(self.app)]
+
 
 class VersionCreated(Event, frozen=True):
     entity, creates = Version, True

@@ -1,6 +1,7 @@
 """The shell around the decisions: which server schedules which app, and the loop that does it."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 import time
@@ -42,6 +43,7 @@ class Schedulers:
         root = self._ledger.world.root
         running: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._disown_removed_apps())
             with self._ledger.mirror.watching(App.kind, Server.kind) as changed:
                 while True:
                     await self._ledger.mirror.next(changed)
@@ -50,6 +52,19 @@ class Schedulers:
                         running.pop(app).cancel()
                     for app in mine - running.keys():
                         running[app] = tasks.create_task(self._keep_scheduling(app))
+
+    async def _disown_removed_apps(self) -> None:
+        ledger, world = self._ledger, self._ledger.world
+        with ledger.mirror.watching(App.kind, Owner.kind) as changed:
+            while True:
+                removed = [
+                    (world.pool.key(Owner, app), world.pool.revisions[Owner, app])
+                    for app in world.pool[Owner].keys() - world.root[App].keys()
+                ]
+                with contextlib.suppress(AstraRayError):
+                    for key, revision in removed:
+                        await ledger.etcd.transact([etcd.unchanged(key, revision)], [etcd.delete(key)])
+                await ledger.mirror.next(changed, 1 if removed else None)
 
     async def _keep_scheduling(self, app: str) -> None:
         autoscaler = Autoscaler()

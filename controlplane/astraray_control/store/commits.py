@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ from astraray_control.store.state import Change, Conflict, Draft, Entity, Event,
 Step = Sequence[Change]
 """Changes that commit together or not at all."""
 MAX_STEP = etcd.MAX_OPERATIONS // 2 - 1  # a change writes an event and a state key
+_FULL_DRAFT = 2**19  # leaves room for one more step within etcd's 1.5 MiB
 
 
 class Record(msgspec.Struct):
@@ -24,6 +25,18 @@ class Record(msgspec.Struct):
     by: str
     why: str
     event: Event
+
+
+def drafts(state: State, steps: Iterable[Step]) -> Iterator[Draft]:
+    """Pack the steps that fit the state into transactions. The state must show each before the next is asked for."""
+    draft = Draft(state)
+    for step in steps:
+        if len(draft.changes) + len(step) > MAX_STEP or draft.size > _FULL_DRAFT:
+            yield draft
+            draft = Draft(state)
+        with contextlib.suppress(Conflict):
+            draft.add(step)
+    yield draft
 
 
 class Store:
@@ -44,18 +57,9 @@ class Store:
 
         On return the state shows what was committed. `guards` are further compares for each transaction.
         """
-        lost = taken = 0
-        draft = Draft(self.state)
-        for step in steps:
-            if len(draft.changes) + len(step) > MAX_STEP:
-                lost += 0 if await self.write(draft, by, guards) else taken
-                draft, taken = Draft(self.state), 0
-            try:
-                draft.add(step)
-                taken += 1
-            except Conflict:
-                lost += 1
-        return lost + (0 if await self.write(draft, by, guards) else taken)
+        steps = list(steps)
+        taken = [draft.steps for draft in drafts(self.state, steps) if await self.write(draft, by, guards)]
+        return len(steps) - sum(taken)
 
     async def write(self, draft: Draft, by: str, guards: Sequence[Any] = (), also: Sequence[Any] = ()) -> bool:
         if not draft.changes:
@@ -97,8 +101,8 @@ class Store:
             await self._mirror.reach(revision, timeout=0.25)
 
     async def _last_seq(self, kind: type[Entity], id: str) -> int:
-        last = await self._etcd.latest(self.state.stream(kind, id) + "/", 1)
-        return int(last[0].key.rpartition(b"/")[2]) if last else 0
+        last = await self._etcd.last_key(self.state.stream(kind, id) + "/")
+        return int(last.rpartition(b"/")[2]) if last else 0
 
     def _event_key(self, kind: type[Entity], id: str, seq: int) -> str:
         return f"{self.state.stream(kind, id)}/{seq:010d}"

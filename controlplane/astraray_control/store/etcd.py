@@ -76,11 +76,12 @@ class Etcd:
 
     async def latest(self, prefix: str, limit: int, before: int = 0) -> list[Any]:
         """Return the records under a prefix that were written last, the newest first."""
-        order = {"sort_target": rpc.RangeRequest.MOD, "sort_order": rpc.RangeRequest.DESCEND}
-        request = rpc.RangeRequest(
-            key=prefix.encode(), range_end=_end(prefix), limit=limit, max_mod_revision=max(before - 1, 0), **order
-        )
-        return list((await self._read(request)).kvs)
+        newest = max(before - 1, 1) if before else 0
+        return await self._descending(prefix, sort_target=rpc.RangeRequest.MOD, limit=limit, max_mod_revision=newest)
+
+    async def last_key(self, prefix: str) -> bytes:
+        records = await self._descending(prefix, sort_target=rpc.RangeRequest.KEY, limit=1, keys_only=True)
+        return bytes(records[0].key) if records else b""
 
     async def transact(self, compares: Sequence[Any], operations: Sequence[Any]) -> tuple[bool, int]:
         reply = await self._call(rpc.KVStub, "Txn", rpc.TxnRequest(compare=compares, success=operations))
@@ -113,6 +114,10 @@ class Etcd:
         finally:
             call.cancel()
 
+    async def _descending(self, prefix: str, **options: int) -> list[Any]:
+        span = {"key": prefix.encode(), "range_end": _end(prefix)}
+        return list((await self._read(rpc.RangeRequest(sort_order=rpc.RangeRequest.DESCEND, **span, **options))).kvs)
+
     async def _read(self, request: Any) -> Any:
         for _ in self._channels.addresses[1:]:
             try:
@@ -126,15 +131,22 @@ class Etcd:
         try:
             return await getattr(stub(channel), method)(request, timeout=_TIMEOUT, metadata=_NEEDS_LEADER)
         except grpc.aio.AioRpcError as failure:
+            if "database space exceeded" in (failure.details() or ""):
+                raise await self._full() from None
             raise self._explain(channel, failure) from None
+
+    async def _full(self) -> Full:
+        _, revision = await self.get("revision")  # a full etcd still reads
+        # Without --physical, defrag may run before the compaction has freed anything.
+        remedy = f"compaction --physical {revision}", "defrag", "alarm disarm"
+        return Full(
+            "etcd is full, so nothing can change; running apps keep serving. Free its space with "
+            + ", then ".join(f"`astraray admin etcdctl -- {arguments}`" for arguments in remedy)
+            + ". If it fills again at once, restart it with a larger --quota-backend-bytes"
+        )
 
     def _explain(self, channel: grpc.aio.Channel, failure: grpc.aio.AioRpcError) -> AstraRayError:
         detail = failure.details() or failure.code().name
-        if "database space exceeded" in detail:
-            return Full(
-                "etcd is full, so nothing can change; running apps keep serving. Free its space with "
-                "`astraray admin etcdctl -- compact REVISION`, then `-- defrag`, then `-- alarm disarm`"
-            )
         self._channels.failed(channel)
         return Unavailable(
             f"etcd at {', '.join(self._channels.addresses)} does not answer or has no leader, so nothing can change; "

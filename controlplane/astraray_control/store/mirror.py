@@ -111,7 +111,7 @@ class Mirror:
             if ref := state.locate(key):
                 try:
                     new = None if deleted else msgspec.json.decode(record.value, type=ref[0])
-                except (msgspec.DecodeError, AstraRayError) as error:
+                except (msgspec.DecodeError, UnicodeDecodeError, AstraRayError) as error:
                     log.error("ignoring the unreadable value of %s (%s); run `astraray admin verify`", key, error)
                     return
                 old = state.set(*ref, new, record.mod_revision)

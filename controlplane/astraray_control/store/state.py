@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from msgspec import Struct, structs
+from msgspec import Struct, json, structs
 
 ROOT = "/astraray/"
 EVENTS = ROOT + "events/"
@@ -102,6 +102,8 @@ class State:
         elif old is not None:
             del table[id], self.revisions[kind, id]
             self._groups[kind, old.group()].pop(id, None)
+            if not self._groups[kind, old.group()]:
+                del self._groups[kind, old.group()]
         return old
 
     def clear(self) -> None:
@@ -120,6 +122,9 @@ class Draft:
         self.before: dict[Ref, tuple[int, int]] = {}
         """The revision and the last event's number that the decision saw."""
         self.after: dict[Ref, Entity | None] = {}
+        self.steps = 0
+        self.size = 0
+        """At least as many bytes as the changes and the entities take."""
 
     def add(self, step: Iterable[Change]) -> None:
         """Take all of a step, or raise `Conflict` and take none of it."""
@@ -134,3 +139,5 @@ class Draft:
             self.before[ref] = self._state.revisions.get(ref, 0), seen.seq if seen else 0
         self.after |= after
         self.changes += step
+        self.steps += 1
+        self.size += len(json.encode((step, list(after.values()))))

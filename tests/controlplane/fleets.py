@@ -1,0 +1,128 @@
+"""A fleet in memory, moved by the real decisions. Only etcd and the agents' processes are left out."""
+
+import itertools
+from random import Random
+
+from astraray.manifest import Resources, parse_manifest
+from astraray_control import commands
+from astraray_control.history import broken_invariants
+from astraray_control.model.apps import App, Runtime
+from astraray_control.model.clusters import Claim, Cluster
+from astraray_control.model.fleet import StoreCreated
+from astraray_control.model.nodes import Machine, Node, NodeJoined
+from astraray_control.model.stores import ORIGIN, World
+from astraray_control.nodes.transitions import losses, on_report
+from astraray_control.scheduling.plan import Scene, plan
+from astraray_control.scheduling.verdicts import judge
+from astraray_control.store.state import Change, Draft
+from astraray_proto.internal_pb2 import ClaimReport, Report
+
+GIB = 2**30
+PLATFORM = "linux-64"
+RUNTIME = Runtime("runtime", "3.12.0", "2.61.0", PLATFORM)
+
+
+def manifest(toml="", name="ocr"):
+    return parse_manifest(f'name = "{name}"\nentrypoint = "app:main"\n{toml}')
+
+
+def machine(cpus=4, gpus=0, boot="first", platform=PLATFORM):
+    return Machine(boot, "127.0.0.1:7000", platform, Resources(cpus, 64 * GIB, gpus))
+
+
+def joined(name, **shape):
+    return [Change(name, NodeJoined(name, machine(**shape), "server", "connection"), "its agent started")]
+
+
+def deployed(world, toml="", code="code", name="ocr", command=""):
+    return commands.deploy(world, manifest(toml, name), code, RUNTIME, command)
+
+
+class Fleet:
+    """Nodes n0, n1, … and one app, ocr."""
+
+    def __init__(self, nodes=0, cpus=4):
+        self.world, self.silent, self.now, self.rng = World(), set(), 1000.0, Random(0)
+        self.log = []
+        self._revisions = itertools.count(1)
+        self.commit([Change(ORIGIN, StoreCreated(1, "ca"), "")], *(joined(f"n{n}", cpus=cpus) for n in range(nodes)))
+
+    def commit(self, *steps):
+        for step in filter(None, steps):
+            state = self.world.root if step[0].event.entity.kind in self.world.root.kinds else self.world.pool
+            draft = Draft(state)
+            draft.add(step)
+            self.revision = next(self._revisions)
+            for ref, entity in draft.after.items():
+                state.set(*ref, entity, self.revision)
+            self.log += step
+            assert not list(broken_invariants(self.world))
+
+    @property
+    def app(self):
+        return self.world.root[App]["ocr"]
+
+    @property
+    def scene(self):
+        return Scene(self.world, self.app, self.silent, self.now)
+
+    @property
+    def waiting(self):
+        return plan(self.scene, self.rng).waiting
+
+    def clusters(self, state=None):
+        return [cluster for cluster in self.world.pool[Cluster].values() if state in (None, cluster.state)]
+
+    def versions(self, state=None):
+        return sorted(cluster.version for cluster in self.clusters(state))
+
+    def claims(self, role=None):
+        return [claim for claim in self.world.pool[Claim].values() if role in (None, claim.role)]
+
+    def deploy(self, toml="", code="code"):
+        self.commit(deployed(self.world, toml, code))
+        return self
+
+    def scale(self, low=None, high=None, **workers):
+        self.commit(commands.scale(self.world, "ocr", low, high, workers, ""))
+        return self
+
+    def drain(self, node):
+        self.commit(commands.drain(self.world, node, True))
+        return self
+
+    def lose(self, node):
+        self.commit(*losses([self.world.pool[Node][node]], 1, 100))
+        return self
+
+    def report(self, claim, phase, **told):
+        node = self.world.pool[Node][claim.node]
+        report = Report(claims=[ClaimReport(claim=claim.id, phase=phase, **told)])
+        self.commit(*on_report(self.world, node.name, node.machine, node.server, node.connection, report))
+        return self
+
+    def fail(self, claim, cause="Ray died", app_fault=False):
+        return self.report(claim, ClaimReport.ENDED, detail=cause, app_fault=app_fault)
+
+    def schedule(self):
+        """Let the scheduler do all that it can without the agents."""
+        for _ in range(100):
+            if "ocr" not in self.world.root[App]:
+                return self
+            verdict = judge(self.scene)
+            if not (steps := [verdict] if verdict else plan(self.scene, self.rng).steps):
+                return self
+            self.commit(*steps)
+        raise AssertionError("the scheduler never comes to rest")
+
+    def obey(self):
+        """Let the agents start and stop what they are told to, and return whether there was anything."""
+        due = [claim for claim in self.claims() if claim.stopping or claim.state == "starting"]
+        for claim in due:
+            self.report(claim, ClaimReport.ENDED if claim.stopping else ClaimReport.READY)
+        return bool(due)
+
+    def settle(self):
+        while self.schedule().obey():
+            pass
+        return self
