@@ -50,9 +50,10 @@ def deploy(world: World, manifest: Manifest, code: str, runtime: Runtime, comman
     )
     if current and (current.manifest, current.code, current.runtime) == (version.manifest, code, runtime):
         sizing = allot(sizing, sizing.clusters)
-        if (sizing, manifest.rollout) == (app.sizing, app.rollout):
+        if (sizing, manifest.rollout) == (app.sizing, app.rollout) and not app.failure:
             return []
-        return [Change(name, Deployed(name, app.version, sizing, manifest.rollout, command), "its scale was deployed")]
+        again = Deployed(name, app.version, sizing, manifest.rollout, command)
+        return [Change(name, again, f"version {app.version} was deployed again, with {sizing.clusters} cluster(s)")]
     # An app that may idle at zero still needs one cluster, to show that the version works.
     deployed = Deployed(name, version.number, allot(sizing, max(sizing.clusters, 1)), manifest.rollout, command)
     return [
@@ -68,7 +69,7 @@ def allot(sizing: Sizing, clusters: int) -> Sizing:
 
 def rollback(world: World, name: str, command: str) -> list[Change]:
     app = find_app(world, name)
-    earlier = app.history[:-1] if app.proven else app.history
+    earlier = [number for number in app.history if number < app.version]
     if not earlier:
         raise InvalidInput(f"{name} has no earlier version that served, so there is nothing to roll back to")
     return [Change(name, RolledBack(earlier[-1], command), f"rolled back from version {app.version} to {earlier[-1]}")]

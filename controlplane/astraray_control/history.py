@@ -1,5 +1,6 @@
 """Reading the events back: to list them, and to check that they add up to the state."""
 
+import asyncio
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,8 +11,9 @@ from astraray_control.model.apps import App, Version
 from astraray_control.model.clusters import Claim, Cluster, Setback
 from astraray_control.model.nodes import Node
 from astraray_control.model.stores import EVENT_DECODER, World
+from astraray_control.store.commits import MAX_STEP
 from astraray_control.store.etcd import Etcd
-from astraray_control.store.state import EVENTS, ROOT, Conflict, Entity, State, apply
+from astraray_control.store.state import EVENTS, FORMAT_KEY, ROOT, Conflict, Entity, State, apply
 from astraray_proto import api_pb2
 
 _UNREADABLE = (msgspec.DecodeError, AstraRayError, Conflict, ValueError)
@@ -24,6 +26,10 @@ class _Stored(msgspec.Struct):
     event: msgspec.Raw
 
 
+class _Tagged(msgspec.Struct):
+    type: str
+
+
 async def list_events(etcd: Etcd, app: str, limit: int, before: int) -> list[api_pb2.Event]:
     """Return the latest events, oldest first. A page never ends inside a transaction, so it may be a little longer."""
     world = World()
@@ -32,31 +38,34 @@ async def list_events(etcd: Etcd, app: str, limit: int, before: int) -> list[api
         prefixes = [world.root.stream(kind, f"{app}/") for kind in (App, Version)]
         prefixes += [world.pool.stream(kind, f"{app}.") for kind in (Cluster, Claim)]
         prefixes += [world.pool.stream(Setback, f"{app}/")]
-    records = [record for prefix in prefixes for record in await etcd.latest(prefix, limit + 64, before)]
+    records = [record for prefix in prefixes for record in await etcd.latest(prefix, limit + MAX_STEP, before)]
     records.sort(key=lambda record: (record.mod_revision, record.key))
     oldest = records[-limit:][0].mod_revision if records else 0
     return [_listed(world, record) for record in records if record.mod_revision >= oldest]
 
 
 def _listed(world: World, record: Any) -> api_pb2.Event:
-    kind, _, id = record.key.decode().removeprefix(EVENTS).rpartition("/")[0].partition("/")
-    stored = msgspec.json.decode(record.value, type=_Stored)
-    return api_pb2.Event(
-        at=stored.at,
-        kind=kind,
-        id=id.removeprefix(f"{world.pool.pool}/") if kind in world.pool.kinds else id,
-        type=msgspec.json.decode(stored.event)["type"],
-        by=stored.by,
-        why=stored.why,
-        revision=record.mod_revision,
-    )
+    kind, _, id = record.key.decode(errors="replace").removeprefix(EVENTS).rpartition("/")[0].partition("/")
+    id = id.removeprefix(f"{world.pool.pool}/") if kind in world.pool.kinds else id
+    event = api_pb2.Event(kind=kind, id=id, revision=record.mod_revision)
+    try:
+        stored = msgspec.json.decode(record.value, type=_Stored)
+        event.type = msgspec.json.decode(stored.event, type=_Tagged).type
+        event.at, event.by, event.why = stored.at, stored.by, stored.why
+    except _UNREADABLE:
+        event.why = "this event cannot be read; run `astraray admin verify`"
+    return event
 
 
 async def verify(etcd: Etcd) -> api_pb2.Verification:
     _, revision = await etcd.get(ROOT)
     records = {record.key.decode(errors="replace"): record.value async for record in etcd.scan(ROOT, revision)}
     events = sum(key.startswith(EVENTS) for key in records)
-    return api_pb2.Verification(events=events, keys=len(records) - events, problems=list(audit(records))[:100])
+    # A long replay must not keep the server from its heartbeats and its lease.
+    problems = await asyncio.to_thread(lambda: list(audit(records)))
+    if FORMAT_KEY not in records:
+        problems.insert(0, f"{FORMAT_KEY}: missing")
+    return api_pb2.Verification(events=events, keys=len(records) - events, problems=problems[:100])
 
 
 def audit(records: dict[str, bytes]) -> Iterator[str]:
@@ -110,3 +119,8 @@ def broken_invariants(world: World) -> Iterator[str]:
     for claim in claims.values():
         if claim.cluster not in world.pool[Cluster]:
             yield f"claim {claim.id} has no cluster"
+        if claim.node not in world.pool[Node]:
+            yield f"claim {claim.id} has no node"
+    for cluster in world.pool[Cluster].values():
+        if cluster.app not in world.root[App] or world.version(cluster.app, cluster.version) is None:
+            yield f"cluster {cluster.id} has no app or no version"

@@ -117,7 +117,9 @@ class Fleet:
 
     def obey(self):
         """Let the agents start and stop what they are told to, and return whether there was anything."""
-        due = [claim for claim in self.claims() if claim.stopping or claim.state == "starting"]
+        due = [
+            claim for claim in self.claims() if claim.state == "starting" or (claim.stopping and claim.state == "ready")
+        ]
         for claim in due:
             self.report(claim, ClaimReport.ENDED if claim.stopping else ClaimReport.READY)
         return bool(due)

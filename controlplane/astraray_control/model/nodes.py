@@ -78,8 +78,8 @@ class NodeLost(NodeEvent, frozen=True):
     connection: str
 
     def apply(self, node: Node) -> Node:
-        if node.connection != self.connection:
-            raise Conflict(f"{node.name} has connected again")
+        if node.lost or node.connection != self.connection:
+            raise Conflict(f"{node.name} is lost already, or has connected again")
         return replace(node, lost=True)
 
 

@@ -11,11 +11,15 @@ from astraray_control.model.apps import Scaled
 from astraray_control.scheduling.plan import Scene
 from astraray_control.store.state import Change
 
+_BLIND_AFTER = 5
+"""After this many seconds without a decision, we no longer know what the demand has been."""
+
 
 class Autoscaler:
     def __init__(self) -> None:
         self._peaks: deque[tuple[float, int]] = deque()
         self._last: int | None = None
+        self._decided = 0.0
 
     def decide(self, scene: Scene, demand: float) -> list[Change]:
         """`demand` counts the app's running and queued requests."""
@@ -24,7 +28,8 @@ class Autoscaler:
             return []
         need = math.ceil(demand / scene.version.manifest.slots - 1e-6)
         # A size that we did not choose, or that has yet to start, gets a whole period to prove its use.
-        if sizing.clusters != self._last or any(cluster.state == "starting" for cluster in scene.new):
+        unchosen = sizing.clusters != self._last or scene.now > self._decided + _BLIND_AFTER
+        if unchosen or any(cluster.state == "starting" for cluster in scene.new):
             need = max(need, sizing.clusters)
         if not scene.app.proven:
             need = max(need, 1)
@@ -34,7 +39,7 @@ class Autoscaler:
         while self._peaks[0][0] < scene.now - sizing.scale.down_after:
             self._peaks.popleft()
         resized = allot(sizing, self._peaks[0][1])
-        self._last = resized.clusters
+        self._last, self._decided = resized.clusters, scene.now
         if resized == sizing:
             return []
         why = f"{demand:.1f} requests are running or queued, so {sizing.clusters} clusters become {resized.clusters}"

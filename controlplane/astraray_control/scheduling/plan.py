@@ -4,6 +4,7 @@ The stages run in order, and the first that has anything to do makes the plan. S
 ones being done, and a plan that commits only in part breaks no limit.
 """
 
+import math
 import string
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -85,34 +86,35 @@ def _release(scene: Scene) -> Iterator[Step]:
     noted = False
     for claim in scene.claims.values():
         node, cluster = scene.nodes[claim.node], scene.clusters[claim.cluster]
-        if claim.id not in node.claimed:
-            why = f"the agent of {node.name} restarted"
-        elif node.lost:
-            why = f"{node.name} was lost"
-        elif claim.state == "ended":
-            why = f"it failed on {node.name}: {last_line(claim.failure)}" if claim.failure else "it has stopped"
-        else:
+        if not (why := _why_gone(claim, node)):
             continue
         step = [Change(claim.id, ClaimReleased(), why)]
         if claim.id in node.claimed:
             step.append(Change(node.name, ShareFreed(claim.id), f"{claim.id} was released"))
         if claim.role == HEAD and cluster.state != "draining":
             step.append(Change(cluster.id, ClusterDraining(), f"its head is gone: {why}"))
-        # A worker that fails beside a failed head says nothing new.
-        if (
-            claim.failure
-            and cluster in scene.new
-            and not noted
-            and not (claim.role != HEAD and _headless(scene, cluster))
-        ):
+        if claim.failure and not noted and _is_a_setback(scene, claim, cluster):
             noted = True
             step.append(_back_off(scene, claim))
         yield step
 
 
-def _headless(scene: Scene, cluster: Cluster) -> bool:
-    head = scene.claims.get(cluster.head)
-    return head is None or head.state == "ended" or cluster.node in scene.silent
+def _why_gone(claim: Claim, node: Node) -> str:
+    if claim.id not in node.claimed:
+        return f"the agent of {node.name} restarted"
+    if node.lost:
+        return f"{node.name} was lost"
+    if claim.state == "ended":
+        return f"it failed on {node.name}: {last_line(claim.failure)}" if claim.failure else "it has stopped"
+    return ""
+
+
+def _is_a_setback(scene: Scene, failed: Claim, cluster: Cluster) -> bool:
+    if cluster.state == "draining" or cluster.version != scene.app.version:
+        return False
+    # A worker that fails beside a failed head says nothing new.
+    head = scene.claims[cluster.head]
+    return failed is head or not (head.node in scene.silent or _why_gone(head, scene.nodes[head.node]))
 
 
 def _back_off(scene: Scene, claim: Claim) -> Change:
@@ -121,9 +123,10 @@ def _back_off(scene: Scene, claim: Claim) -> Change:
         count, until = last.count, last.until
     else:
         count = last.count + 1 if last and scene.now < last.until + CALM else 1
-        until = scene.now + (0 if count == 1 else min(2 ** min(count - 2, 10), MAX_BACKOFF))
-    setback = Setback(claim.app, scene.app.aim, count, round(until, 3), claim.node, claim.failure, claim.app_fault)
-    return Change(claim.app, BackedOff(setback), f"failure {count} in a row; next try in {until - scene.now:.0f} s")
+        pause = 0 if count == 1 else min(2 ** min(count - 2, 10), MAX_BACKOFF)
+        until = math.floor((scene.now + pause) * 1000) / 1000
+    setback = Setback(claim.app, scene.app.aim, count, until, claim.node, claim.failure, claim.app_fault)
+    return Change(claim.app, BackedOff(setback), f"failure {count} in a row; next try in {round(until - scene.now)} s")
 
 
 def last_line(cause: str) -> str:
@@ -215,7 +218,7 @@ def _grow(scene: Scene, rng: Random) -> Plan:
         id = f"{scene.app.name}.{_suffix(rng, 10)}"
         nodes = placer.place(id, needs, scene.version.runtime.platform)
         if isinstance(nodes, str):
-            return Plan(steps, nodes + _way_out(scene))
+            return Plan(steps, nodes + ("" if steps else _way_out(scene)))
         cluster = Cluster(id, scene.app.name, scene.app.version, nodes[0].name, nodes[0].machine.address)
         step = [Change(id, ClusterPlaced(cluster), f"version {cluster.version} should have {scene.wanted}")]
         # Workers that don't fit in one transaction are gaps for the next plan.
@@ -226,7 +229,8 @@ def _grow(scene: Scene, rng: Random) -> Plan:
 
 
 def _way_out(scene: Scene) -> str:
-    if not scene.old:
+    """Advice for a rollout that will not go on by itself."""
+    if not scene.old or any(cluster.state != "ready" for cluster in scene.clusters.values()):
         return ""
     more = scene.app.rollout.unavailable(scene.wanted) + 1
     return f". Add a node, or deploy with `max_unavailable = {more}` under [rollout] so that an old cluster makes room"

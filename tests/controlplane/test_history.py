@@ -1,0 +1,93 @@
+import json
+
+import pytest
+
+from astraray_control import commands
+from astraray_control.history import list_events, verify
+from astraray_control.store import etcd
+from tests.controlplane.servers import deploy, join, next_steps, problems
+
+APP, NODE = "/astraray/apps/ocr", "/astraray/nodes/default/n0"
+DEPLOYED, SCALED = (f"/astraray/events/apps/ocr/000000000{seq}" for seq in (1, 2))
+
+
+@pytest.fixture
+async def busy(ledger):
+    await join(ledger, "n0")
+    await deploy(ledger, "[workers.w]")
+    await ledger.root.execute(lambda: commands.scale(ledger.world, "ocr", 2, 2, {}, ""), "admin")
+    await ledger.pool.commit(next_steps(ledger), "scheduler")
+    return ledger
+
+
+async def test_verify_passes_and_counts_what_it_read(busy):
+    await busy.etcd.transact([], [etcd.put("/astraray-neighbour/key", b"not ours")])
+    verified = await verify(busy.etcd)
+    assert (list(verified.problems), verified.events, verified.keys) == ([], 17, 13)
+
+
+async def test_verify_names_each_key_or_event_that_was_changed_by_hand(busy):
+    async def edited(key, edit):
+        value = json.loads((await busy.etcd.get(key))[0].value)
+        edit(value)
+        return json.dumps(value).encode()
+
+    damages = [
+        (APP, await edited(APP, lambda app: app.update(version=7)), f"{APP}: differs from its events in version"),
+        (APP, None, f"{APP}: missing, though its events made it"),
+        (APP, b"{", f"{APP}: Input data was truncated"),
+        ("/astraray/apps/stray", b'{"name": "stray"}', "/astraray/apps/stray: no event made it"),
+        (NODE, await edited(NODE, lambda node: node["machine"]["capacity"].update(cpus=1)), "n0 is overbooked"),
+        (NODE, None, "has no node"),
+        ("/astraray/versions/ocr/1", None, "has no app or no version"),
+        ("/astraray/format", None, "/astraray/format: missing"),
+        (SCALED, await edited(SCALED, lambda it: it["event"].update(sizing={})), "differs from its events in sizing"),
+        (SCALED, await edited(SCALED, lambda it: it["event"].update(type="NodeDrained")), "not an event of apps"),
+        (SCALED, None, f"{APP}: differs from its events in sizing, seq"),
+        (DEPLOYED, None, f"{SCALED}: event 1 of its stream is missing"),
+    ]
+    for key, value, problem in damages:
+        record, _ = await busy.etcd.get(key)
+        await busy.etcd.transact([], [etcd.put(key, value) if value else etcd.delete(key)])
+        assert problem in "\n".join(await problems(busy))
+        await busy.etcd.transact([], [etcd.put(key, record.value) if record else etcd.delete(key)])
+        assert await problems(busy) == []
+
+
+@pytest.mark.parametrize("app", ["", "ocr"])
+async def test_pages_give_every_event_once_and_in_order(busy, app):
+    await join(busy, *(f"m{n}" for n in range(70)))
+    await deploy(busy, "[scale]\nclusters = 30", code="new")
+    await busy.pool.commit(next_steps(busy), "scheduler")
+    await busy.pool.commit(next_steps(busy), "scheduler")
+    whole = await list_events(busy.etcd, app, 1000, 0)
+    assert len(whole) > 64
+    assert [event.revision for event in whole] == sorted(event.revision for event in whole)
+
+    for limit in (1, 7):
+        paged = []
+        while page := await list_events(busy.etcd, app, limit, paged[0].revision if paged else 0):
+            assert len(page) < len(whole)
+            paged[:0] = page
+        assert paged == whole
+    assert await list_events(busy.etcd, app, 10, before=1) == []
+
+
+async def test_an_apps_events_are_its_own_and_say_who_and_why(busy):
+    await deploy(busy, name="ocr2")
+    await busy.pool.commit(next_steps(busy, "ocr2"), "scheduler")
+    events = await list_events(busy.etcd, "ocr", 100, 0)
+    assert {(event.kind, event.id.partition(".")[0]) for event in events} == {
+        ("apps", "ocr"),
+        ("versions", "ocr/1"),
+        ("clusters", "ocr"),
+        ("claims", "ocr"),
+    }
+    assert ("Scaled", "admin", "scaled to clusters=2") in [(event.type, event.by, event.why) for event in events]
+
+
+async def test_an_unreadable_event_does_not_hide_the_others(busy):
+    await busy.etcd.transact([], [etcd.put(SCALED, b"{")])
+    *others, broken = await list_events(busy.etcd, "ocr", 100, 0)
+    assert "cannot be read" in broken.why
+    assert others[0].type == "Deployed"
