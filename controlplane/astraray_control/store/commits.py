@@ -2,15 +2,15 @@
 
 import contextlib
 import datetime
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import msgspec
+from msgspec import Struct, json, structs
 
 from astraray.errors import Unavailable
 from astraray_control.store import etcd
 from astraray_control.store.mirror import Mirror
-from astraray_control.store.state import Change, Conflict, Draft, Entity, Event, State
+from astraray_control.store.state import Change, Conflict, Draft, Entity, Event, Ref, State
 
 Step = Sequence[Change]
 """Changes that commit together or not at all."""
@@ -18,7 +18,7 @@ MAX_STEP = etcd.MAX_OPERATIONS // 2 - 1  # a change writes an event and a state 
 _FULL_DRAFT = 2**19  # leaves room for one more step within etcd's 1.5 MiB
 
 
-class Record(msgspec.Struct):
+class Record(Struct):
     """An event as it is stored."""
 
     at: str
@@ -37,6 +37,21 @@ def drafts(state: State, steps: Iterable[Step]) -> Iterator[Draft]:
         with contextlib.suppress(Conflict):
             draft.add(step)
     yield draft
+
+
+def records(state: State, draft: Draft, seqs: Mapping[Ref, int], by: str) -> Iterator[tuple[str, bytes | None]]:
+    """Yield the keys that a draft writes, or deletes if the value is None. `seqs` says where its streams end."""
+    seqs = dict(seqs)
+    at = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+    for id, event, why in draft.changes:
+        seqs[event.entity, id] += 1
+        yield _event_key(state, event.entity, id, seqs[event.entity, id]), json.encode(Record(at, by, why, event))
+    for ref, entity in draft.after.items():
+        yield state.key(*ref), None if entity is None else json.encode(structs.replace(entity, seq=seqs[ref]))
+
+
+def _event_key(state: State, kind: type[Entity], id: str, seq: int) -> str:
+    return f"{state.stream(kind, id)}/{seq:010d}"
 
 
 class Store:
@@ -64,26 +79,17 @@ class Store:
     async def write(self, draft: Draft, by: str, guards: Sequence[Any] = (), also: Sequence[Any] = ()) -> bool:
         if not draft.changes:
             return True
-        compares, operations = list(guards), list(also)
+        compares = list(guards)
         seqs = {}
         for (kind, id), (revision, seq) in draft.before.items():
             compares.append(etcd.unchanged(self.state.key(kind, id), revision))
             if not revision:
                 seq = await self._last_seq(kind, id) if kind.reborn else 0
-                compares.append(etcd.unchanged(self._event_key(kind, id, seq + 1), 0))
+                compares.append(etcd.unchanged(_event_key(self.state, kind, id, seq + 1), 0))
             seqs[kind, id] = seq
-        at = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-        for id, event, why in draft.changes:
-            seqs[event.entity, id] += 1
-            key = self._event_key(event.entity, id, seqs[event.entity, id])
-            operations.append(etcd.put(key, msgspec.json.encode(Record(at, by, why, event))))
-        for ref, entity in draft.after.items():
-            key = self.state.key(*ref)
-            if entity is None:
-                operations.append(etcd.delete(key))
-            else:
-                operations.append(etcd.put(key, msgspec.json.encode(msgspec.structs.replace(entity, seq=seqs[ref]))))
-        committed, revision = await self._etcd.transact(compares, operations)
+        writes = records(self.state, draft, seqs, by)
+        operations = [etcd.delete(key) if value is None else etcd.put(key, value) for key, value in writes]
+        committed, revision = await self._etcd.transact(compares, [*also, *operations])
         await (self._mirror.reach(revision) if committed else self._approach(revision))
         return committed
 
@@ -103,6 +109,3 @@ class Store:
     async def _last_seq(self, kind: type[Entity], id: str) -> int:
         last = await self._etcd.last_key(self.state.stream(kind, id) + "/")
         return int(last.rpartition(b"/")[2]) if last else 0
-
-    def _event_key(self, kind: type[Entity], id: str, seq: int) -> str:
-        return f"{self.state.stream(kind, id)}/{seq:010d}"

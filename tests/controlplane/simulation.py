@@ -1,0 +1,229 @@
+"""Servers, agents and users as generators, which a seeded loop runs in any order.
+
+Every decision is the product's own, taken on a view that may lag. A generator yields between deciding and committing,
+so anything may happen in between, its own death included.
+"""
+
+import contextlib
+from collections import Counter
+from random import Random
+
+import msgspec
+
+from astraray.errors import InvalidInput, NotFound
+from astraray_control import commands
+from astraray_control.history import broken_invariants
+from astraray_control.model.apps import App
+from astraray_control.model.clusters import Cluster, ClusterDraining, ClusterPlaced
+from astraray_control.model.nodes import Node
+from astraray_control.model.stores import World
+from astraray_control.nodes.assignments import assignments
+from astraray_control.nodes.transitions import GRACE, losses, on_report
+from astraray_control.scheduling.autoscaling import Autoscaler
+from astraray_control.scheduling.plan import Scene, plan
+from astraray_control.scheduling.verdicts import judge
+from astraray_control.store.commits import drafts, records
+from astraray_proto.internal_pb2 import ClaimReport, Report
+from tests.controlplane.fleets import deployed, machine
+
+APPS = "a", "b", "c"
+
+
+class View:
+    """The state after some of the transactions."""
+
+    def __init__(self, log):
+        self.world, self.revision, self._log = World(), 0, log
+
+    def reach(self, revision):
+        while self.revision < revision:
+            self.revision += 1
+            for store, ref, entity in self._log[self.revision - 1]:
+                getattr(self.world, store).set(*ref, entity, self.revision)
+
+
+class Agent:
+    def __init__(self, simulation, name, cpus):
+        self.simulation, self.name, self.cpus = simulation, name, cpus
+        self.silent_since = None
+        self.restart()
+
+    def restart(self):
+        self.machine = machine(self.cpus, boot=str(self.simulation.rng.random()))
+        self.claims, self.revision, self.leaving = {}, 0, False
+        self.connect()
+
+    def connect(self):
+        self.view, self.connection = (
+            self.simulation.rng.choice(self.simulation.views),
+            str(self.simulation.rng.random()),
+        )
+        self.silent_since = None
+
+    def run(self):
+        simulation = self.simulation
+        while True:
+            yield
+            view, world = self.view, self.view.world
+            node = world.pool[Node].get(self.name)
+            if self.silent_since is None:
+                if node and node.machine.boot == self.machine.boot and view.revision >= self.revision:
+                    self.revision = view.revision
+                    self.claims = {told.claim: self._obey(told) for told in assignments(world, node, str.encode)}
+                report = Report(draining=self.leaving, claims=self.claims.values())
+                steps = on_report(world, self.name, self.machine, "server", self.connection, report)
+                yield from simulation.commit(view, "pool", steps)
+            elif node and not node.lost and simulation.now > self.silent_since + GRACE:
+                yield from simulation.commit(view, "pool", losses([node], 1, 1))
+
+    def _obey(self, told):
+        report = self.claims.get(told.claim, ClaimReport(claim=told.claim))
+        if report.phase == ClaimReport.ENDED or self.simulation.rng.random() < 0.4:
+            return report
+        if told.stop:
+            return ClaimReport(claim=told.claim, phase="ENDED")
+        if told.code.startswith("bad") and told.group == "head":
+            return ClaimReport(claim=told.claim, phase="ENDED", detail="ImportError", app_fault=True)
+        return ClaimReport(claim=told.claim, phase="READY", restarts=report.restarts)
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.rng, self.now = Random(seed), 0.0
+        self.log, self.keys, self.seqs = [], {}, Counter()
+        self.latest = View(self.log)
+        self.views = [View(self.log), View(self.log)]
+        self.owners, self.demand, self.actors, self.agents = {}, Counter(), [], []
+        self.seen = Counter()
+        """How often each kind of event and of conflict came about."""
+        for _ in range(4):
+            self.add_node(self.rng.choice([2, 3, 6]))
+        for app in APPS:
+            self.take_over(app)
+
+    def add_node(self, cpus):
+        self.agents.append(Agent(self, f"n{len(self.agents)}", cpus))
+        self.actors.append(self.agents[-1].run())
+
+    def tick(self):
+        self.now += 1
+        for actor in self.rng.choices(self.actors, k=2 * len(self.actors)):
+            if next(actor, "ended") == "ended" and actor in self.actors:
+                self.actors.remove(actor)
+            if self.rng.random() < 0.15:
+                view = self.rng.choice(self.views)
+                view.reach(self.rng.randint(view.revision, len(self.log)))
+
+    def commit(self, view, store, steps, guard=lambda: True, check=lambda draft: None):
+        truth, outcomes = getattr(self.latest.world, store), set()
+        for draft in drafts(getattr(view.world, store), steps):
+            if not draft.changes:
+                continue
+            yield
+            unchanged = all(truth.revisions.get(ref, 0) == revision for ref, (revision, _) in draft.before.items())
+            outcomes.add(outcome := "conflict" if not unchanged else "committed" if guard() else "stale owner")
+            self.seen[outcome] += 1
+            if outcome == "committed":
+                self._write(store, truth, draft)
+                check(draft)
+            view.reach(len(self.log))
+        self.seen["committed in part"] += len(outcomes) > 1 and "committed" in outcomes
+
+    def _write(self, store, truth, draft):
+        written = dict(records(truth, draft, {ref: self.seqs[ref] for ref in draft.before}, "simulation"))
+        self.keys |= written
+        self.seqs.update((change.event.entity, change.id) for change in draft.changes)
+        self.seen.update(type(change.event).__name__ for change in draft.changes)
+        values = {ref: written[truth.key(*ref)] for ref in draft.after}
+        self.log.append([(store, ref, it and msgspec.json.decode(it, type=ref[0])) for ref, it in values.items()])
+        self.latest.reach(len(self.log))
+        assert not list(broken_invariants(self.latest.world))
+
+    def take_over(self, app):
+        """The scheduler that ran until now goes on until its view shows that it was replaced."""
+        self.log.append([])
+        self.owners.setdefault(app, []).append(len(self.log))
+        self.actors.append(self._schedule(app, self.rng.choice(self.views), len(self.log)))
+
+    def _schedule(self, name, view, owned):
+        view.reach(owned)
+        autoscaler = Autoscaler()
+        while not any(owned < later <= view.revision for later in self.owners[name]):
+            if app := view.world.root[App].get(name):
+                silent = {agent.name for agent in self.agents if agent.silent_since is not None}
+                scene = Scene(view.world, app, silent, self.now)
+                if verdict := judge(scene) or autoscaler.decide(scene, self.demand[name]):
+                    yield from self.commit(view, "root", [verdict])
+                else:
+                    yield from self.commit(
+                        view,
+                        "pool",
+                        plan(scene, self.rng).steps,
+                        lambda: self.owners[name][-1] == owned,
+                        lambda draft, app=app: self._check_rollout(app, draft),
+                    )
+            yield
+
+    def _check_rollout(self, app, draft):
+        """`app` is as the scheduler saw it. The clusters are as they really are."""
+        wanted, surge, unavailable = app.sizing.clusters, app.rollout.max_surge, app.rollout.max_unavailable
+        states = Counter(cluster.state for cluster in self.latest.world.pool.of(Cluster, app.name).values())
+        for id, event, why in draft.changes:
+            if isinstance(event, ClusterPlaced):
+                assert wanted <= app.sizing.scale.bounds[1]
+                assert states["starting"] + states["ready"] <= wanted + (surge or int(not unavailable))
+            was_ready = f"/astraray/events/clusters/default/{id}/0000000003" in self.keys
+            if isinstance(event, ClusterDraining) and "replaces it" in why and was_ready:
+                assert states["ready"] >= wanted - unavailable
+
+    def command(self, store, decide, *arguments, **named):
+        def run(view):
+            try:
+                step = decide(view.world, *arguments, **named)
+            except (InvalidInput, NotFound):
+                return
+            yield from self.commit(view, store, [step])
+
+        self.actors.append(run(self.rng.choice(self.views)))
+
+    def deploy(self, app):
+        pick = self.rng.choice
+        toml = f"""
+            scale = {{ min_clusters = {pick([0, 1, 2, 3])}, max_clusters = {pick([3, 3, 4])}, down_after = 8 }}
+            rollout = {{ max_surge = {pick([0, 1, 2])}, max_unavailable = {pick([0, 0, 1])} }}
+            {pick(["", "", "workers.w.count = 1", "workers.w = { count = 2, cpus = 0.5 }"])}
+        """
+        self.command("root", deployed, toml, pick(["good", "fine", "better", "bad"]), app)
+
+    def disturb(self):
+        rng = self.rng
+        app, agent = rng.choice(APPS), rng.choice(self.agents)
+        low = rng.randint(0, 3)
+
+        def fail_claim(**how):
+            with contextlib.suppress(IndexError):
+                rng.choice(list(agent.claims.values())).MergeFrom(ClaimReport(**how))
+
+        def kill_server():
+            self.actors = [actor for actor in self.actors if actor.__name__ != "_schedule"]
+            for app in APPS:
+                self.take_over(app)
+
+        faults = [
+            *[lambda: self.deploy(app)] * 4,
+            *[agent.connect] * 2,
+            agent.restart,
+            kill_server,
+            lambda: self.take_over(app),
+            lambda: self.demand.update({app: rng.randint(0, 6) - self.demand[app]}),
+            lambda: setattr(agent, "silent_since", self.now - rng.choice([0, GRACE])),
+            lambda: setattr(agent, "leaving", rng.random() < 0.3),
+            lambda: fail_claim(phase="ENDED", detail="Ray died"),
+            lambda: fail_claim(restarts=1, restart_cause="SIGSEGV"),
+            lambda: self.command("pool", commands.drain, agent.name, rng.random() < 0.5),
+            lambda: self.command("root", commands.rollback, app, ""),
+            lambda: self.command("root", commands.delete, app, ""),
+            lambda: self.command("root", commands.scale, app, low, rng.choice([low, 4]), {}, ""),
+            lambda: self.command("root", commands.scale, app, None, None, {"w": low}, ""),
+        ]
+        rng.choice(faults)()

@@ -1,0 +1,82 @@
+"""Set ASTRARAY_TEST_SEEDS to run more seeds. A failure names its seed, and repeats."""
+
+import os
+from collections import Counter
+
+from astraray_control.history import audit
+from astraray_control.model.apps import App
+from astraray_control.model.nodes import Node
+from astraray_control.model.stores import EVENT_TYPES
+from astraray_control.scheduling.plan import MAX_BACKOFF, Scene
+from astraray_control.status import app_status
+from astraray_control.store import commits
+from astraray_proto.internal_pb2 import ClaimReport
+from tests.controlplane.simulation import APPS, Simulation
+
+SEEDS = int(os.environ.get("ASTRARAY_TEST_SEEDS", 60))
+
+
+def storm(simulation):
+    for app in APPS:
+        simulation.deploy(app)
+    rate = simulation.rng.choice([0.3, 0.6, 1])
+    for _ in range(150):
+        if simulation.rng.random() < rate:
+            simulation.disturb()
+        simulation.tick()
+
+
+def calm(simulation):
+    """Give the fleet room, and run until it has stopped writing. Nodes that are away stay away."""
+    simulation.add_node(cpus=100)
+    for _ in range(30):
+        before = len(simulation.log)
+        simulation.now += MAX_BACKOFF
+        for _ in range(20):
+            simulation.tick()
+        if len(simulation.log) == before:
+            return
+    raise AssertionError("the fleet never comes to rest")
+
+
+def check_converged(simulation):
+    world = simulation.latest.world
+    running = set()
+    for agent in simulation.agents:
+        if agent.silent_since is None:
+            assert all(report.phase == ClaimReport.READY for report in agent.claims.values())
+            assert not (agent.claims and world.pool[Node][agent.name].draining)
+            running |= agent.claims.keys()
+    for app in world.root[App].values():
+        scene = Scene(world, app, (), simulation.now)
+        low, high = app.sizing.scale.bounds
+        wanted = min(max(simulation.demand[app.name], low), high) if app.version else 0
+        assert not app.deleting
+        assert [(it.version, it.state) for it in scene.clusters.values()] == [(app.version, "ready")] * wanted
+        for cluster in scene.clusters:
+            roles = Counter(claim.role for claim in scene.members[cluster])
+            assert roles == Counter(head=1, **app.counts(scene.version))
+            assert not scene.version.code.startswith("bad")
+        assert app_status(scene, 0, None).settled
+        assert scene.claims.keys() <= running
+        running -= scene.claims.keys()
+    assert not running
+
+
+def test_under_random_faults_limits_hold_apps_converge_and_events_replay(monkeypatch):
+    monkeypatch.setattr(commits, "MAX_STEP", 8)  # so that small plans take several transactions too
+    seen = Counter()
+    for seed in range(SEEDS):
+        simulation = Simulation(seed)
+        try:
+            storm(simulation)
+            calm(simulation)
+            check_converged(simulation)
+            assert not list(audit({key: value for key, value in sorted(simulation.keys.items()) if value}))
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        seen += simulation.seen
+
+    events = {event.__name__ for event in EVENT_TYPES} - {"StoreCreated", "TokenCreated"}
+    assert seen.keys() >= events | {"conflict", "stale owner", "committed in part"}
