@@ -47,6 +47,10 @@ class RayNode:
         self._trees: list[ProcessTree] = []
         self._essential: dict[str, int] = {}
 
+    def pids(self) -> list[int]:
+        """The launcher's and the host's. All the node's other processes descend from them."""
+        return [tree.pid for tree in self._trees]
+
     async def ended(self) -> str:
         """Wait until the node is of no more use, and say why."""
         # Counting ticks, not seconds, keeps a pause of the whole machine from being blamed on Ray.

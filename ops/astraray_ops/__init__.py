@@ -1,0 +1,1 @@
+"""The command line, the daemons' shells and the local fleet."""

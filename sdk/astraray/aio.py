@@ -37,6 +37,7 @@ def connect(fleet: str | os.PathLike[str] | None = None, *, subset: int = SUBSET
 class Fleet:
     def __init__(self, fleet: str | os.PathLike[str] | None = None, *, subset: int = SUBSET) -> None:
         self._control = Control(fleet)
+        self._saved_routes = folders.home() / "routes"
         self._subset = subset
         self._feeds: dict[str, tuple[Routers, asyncio.Task[None]]] = {}
         self._closed = False
@@ -128,7 +129,7 @@ class Fleet:
         if app not in self._feeds:
             control = self._control
             fleet = hashlib.sha256(control.credentials.ca.encode()).hexdigest()[:16]
-            saved = folders.home() / "routes" / fleet / app
+            saved = self._saved_routes / fleet / app
             routers = Routers(control.channels, control.credentials.ca, saved, control.unreachable, app, self._subset)
             self._feeds[app] = routers, asyncio.create_task(routers.run())
         routers = self._feeds[app][0]

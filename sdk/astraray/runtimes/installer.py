@@ -91,7 +91,12 @@ def uv_environment(
     options: Options, pip_settings: Mapping[str, str], environ: Mapping[str, str], cache: Path
 ) -> dict[str, str]:
     """Addresses go in variables, because anyone on the machine can read a command line."""
-    env = {"UV_CACHE_DIR": str(cache / "uv"), "UV_SYSTEM_CERTS": "1", "GIT_TERMINAL_PROMPT": "0"}
+    env = {
+        "UV_CACHE_DIR": str(cache / "uv"),
+        "UV_SYSTEM_CERTS": "1",
+        "UV_PYTHON_DOWNLOADS": "never",
+        "GIT_TERMINAL_PROMPT": "0",
+    }
     env |= {name: pip_settings[key] for key, names in _PIP_TO_UV.items() if key in pip_settings for name in names}
     if seconds := re.match(r"[1-9]\d*", pip_settings.get("timeout", "")):
         env["UV_HTTP_TIMEOUT"] = seconds[0]

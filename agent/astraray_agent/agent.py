@@ -1,0 +1,124 @@
+"""`astraray agent`: joins a fleet, and runs what is claimed on this node until it is told to leave."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from astraray import folders, tls
+from astraray.artifacts.shards import ShardStore
+from astraray.artifacts.transfer import Sources
+from astraray.certificates import load_public_key
+from astraray.channels import Channels
+from astraray.credentials import Credentials
+from astraray.errors import InvalidInput
+from astraray.joining import Membership
+from astraray.links import join_address, listen, split_address
+from astraray.manifest import Resources
+from astraray.runtimes import this_platform
+from astraray_agent.attendance import Attendance
+from astraray_agent.claims import VISITORS, Claims, prune
+from astraray_agent.hardware import Gpus
+from astraray_agent.processes import sweep
+from astraray_agent.roles import Site, until
+from astraray_agent.state_files import drained_file
+from astraray_agent.supplies import Supplies
+from astraray_proto.api_pb2 import JoinRequest
+from astraray_proto.internal_pb2 import Machine, Wanted
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    state: Path
+    credentials: Credentials
+    capacity: Resources
+    address: str | None
+    port: int
+    drain_timeout: float
+
+
+async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) -> None:
+    """SIGTERM drains the node and returns. SIGUSR1 only drains it. SIGINT returns without waiting for requests."""
+    state, capacity = settings.state, settings.capacity
+    drained_file(state).unlink(missing_ok=True)
+    await asyncio.to_thread(sweep, state / "ledger")
+    await asyncio.to_thread(prune, list(state.glob("claims/*")))
+    gpus = Gpus(int(capacity.gpus), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    member = await Membership.obtain(settings.credentials, state, JoinRequest(node=settings.name))
+    address = _own_address(settings.address, member.servers[0].nodes)
+
+    context = tls.client_context(settings.credentials.ca, member.identity)
+    supplies = Supplies(Sources(ShardStore(folders.cache() / "shards"), context), folders.cache())
+    channels = Channels.to_servers(
+        (server.nodes for server in member.servers), settings.credentials.ca, identity=member.identity
+    )
+    machine = Machine(pool="default", boot=secrets.token_hex(8), platform=this_platform())
+    machine.cpus, machine.memory, machine.gpus = capacity.cpus, capacity.memory, capacity.gpus
+    attendance = Attendance(channels, machine)
+
+    def obey(wanted: Wanted) -> None:
+        supplies.addresses = [server.shards for server in wanted.servers]
+        claims.want(wanted.assignments)
+        member.remember(wanted.servers)
+        ready()
+
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(channels.close)
+        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+        site = Site(settings.name, address, state, supplies, gpus, context, attendance.changed)
+        claims = Claims(site, load_public_key(member.ticket_key), tasks)
+        door = listen(address, settings.port, tls.server_context(member.identity), VISITORS, claims.receive)
+        machine.address = join_address(address, await stack.enter_async_context(door))
+        log.info("%s offers %s at %s", settings.name, capacity, machine.address)
+        attending = tasks.create_task(attendance.run(claims.report, obey))
+        await _await_signals(claims, settings)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await until(lambda: claims.released or not attendance.connected)
+        attending.cancel()
+
+
+async def _await_signals(claims: Claims, settings: Settings) -> None:
+    loop = asyncio.get_running_loop()
+    drain, leave = asyncio.Event(), asyncio.Event()
+
+    def on_signal(number: signal.Signals) -> None:
+        seconds = 0 if number == signal.SIGINT else settings.drain_timeout
+        log.info("%s: draining, for at most %g s", number.name, seconds)
+        claims.drain()
+        loop.call_later(seconds, claims.kill_all)
+        drain.set()
+        if number != signal.SIGUSR1:
+            leave.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        loop.add_signal_handler(number, on_signal, number)
+    await drain.wait()
+    await until(lambda: claims.idle)
+    drained_file(settings.state).touch()
+    await leave.wait()
+
+
+def _own_address(given: str | None, server: str) -> str:
+    """Return the IP address that was given, or else the one from which this machine reaches a server."""
+    host, port = (given, 0) if given else split_address(server)
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+        if given and target[0] in ("0.0.0.0", "::"):
+            raise InvalidInput("--address must be the one address at which others reach this node")
+        if given:
+            return str(target[0])
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)  # this only looks up the route
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise InvalidInput(f"cannot find this node's address from {host!r} ({error}); give --address IP") from None

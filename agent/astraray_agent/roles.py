@@ -1,0 +1,151 @@
+"""What heads and workers have in common: a claim's life, from fetching its artifacts to its last process."""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from astraray.errors import AstraRayError, DeployFailed, Unavailable
+from astraray.links import TICK
+from astraray.manifest import HEAD, Manifest, Shape
+from astraray_agent.hardware import Gpus
+from astraray_agent.ray_node import RayNode, RaySpec, run_ray
+from astraray_agent.supplies import Supplies
+from astraray_proto.internal_pb2 import Assignment, ClaimReport
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the node lends to its claims."""
+
+    node: str
+    address: str
+    state: Path
+    supplies: Supplies
+    gpus: Gpus
+    tls: ssl.SSLContext
+    changed: Callable[[], None]
+    """Have a report sent now."""
+
+
+class Role:
+    def __init__(self, assignment: Assignment, site: Site) -> None:
+        self.assignment = assignment
+        self.site = site
+        self.manifest = msgspec.json.decode(assignment.manifest, type=Manifest)
+        self.folder = site.state / "claims" / assignment.claim
+        self.stopping = asyncio.Event()
+        self._report = ClaimReport(claim=assignment.claim)
+
+    @property
+    def ended(self) -> bool:
+        return self._report.phase == ClaimReport.ENDED
+
+    def report(self) -> ClaimReport:
+        return self._report
+
+    def stop(self) -> None:
+        """Finish what is running, then end."""
+        self.stopping.set()
+
+    async def run(self) -> None:
+        """Return when all its processes are gone. Cancelling it kills them."""
+        failure, app_fault = "", False
+        try:
+            if not self.stopping.is_set():
+                await self._live()
+        except* DeployFailed as errors:
+            failure, app_fault = str(_first(errors)), True
+        except* (AstraRayError, OSError) as errors:
+            failure = str(_first(errors))
+        except* Exception as errors:  # one claim's trouble must not take the node's others with it
+            log.exception("%s failed", self.assignment.claim)
+            failure = f"the agent failed: {_first(errors)!r}"
+        finally:
+            failure = "" if self.stopping.is_set() else failure
+            log.info("%s has ended%s", self.assignment.claim, failure and f": {failure}")
+            self._report.phase, self._report.app_fault = ClaimReport.ENDED, app_fault
+            self.say(failure)
+
+    async def _live(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            duties = [tasks.create_task(self.attend()), tasks.create_task(self._work())]
+            await self.stopping.wait()
+            if self._report.phase == ClaimReport.READY:
+                await self.finish()
+            for duty in duties:
+                duty.cancel()
+
+    async def _work(self) -> None:
+        told, shape = self.assignment, self.manifest.shape(self.assignment.group)
+        prefix = await self.site.supplies.runtime(told.runtime, self.say)
+        await self.site.supplies.code(told.code, self.folder / "code", self.say)
+        head = await self.find_head()
+        names = {"APP": told.app, "VERSION": str(told.version), "CLUSTER": told.cluster, "NODE": self.site.node}
+        async with self.site.gpus.lend(int(shape.gpus)) as gpu_ids:
+            spec = RaySpec(
+                prefix=prefix,
+                code=self.folder / "code",
+                folder=self.folder,
+                ledger=self.site.state / "ledger",
+                claim=told.claim,
+                address=self.site.address,
+                cpus=shape.cpus,
+                memory=shape.needs.memory,
+                gpu_ids=gpu_ids,
+                resources=shape.resources,
+                secret=told.secret,
+                alone=not self.manifest.workers,
+                head=head,
+                shapes=[_ray_resources(self.manifest.shape(group)) for group in (HEAD, *self.manifest.workers)],
+                env=self.manifest.env | {f"ASTRARAY_{name}": value for name, value in names.items()},
+            )
+            self.say("starting Ray")
+            async with run_ray(spec) as node, asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.serve(node))
+                raise Unavailable(await node.ended())
+
+    def say(self, detail: str) -> None:
+        if detail != self._report.detail or self.ended:
+            self._report.detail = detail
+            self.site.changed()
+
+    def ready(self) -> None:
+        if self._report.phase == ClaimReport.STARTING:
+            log.info("%s is ready", self.assignment.claim)
+        self._report.phase, self._report.detail = ClaimReport.READY, ""
+        self.site.changed()
+
+    async def attend(self) -> None:
+        """Keep in touch with the rest of the cluster, from before Ray starts."""
+        raise NotImplementedError
+
+    async def find_head(self) -> str | None:
+        """Return the Ray address to join, if any."""
+        raise NotImplementedError
+
+    async def serve(self, node: RayNode) -> None:
+        raise NotImplementedError
+
+    async def finish(self) -> None:
+        """Return when no request needs this claim any more."""
+        raise NotImplementedError
+
+
+async def until(condition: Callable[[], object]) -> None:
+    while not condition():
+        await asyncio.sleep(TICK / 10)
+
+
+def _first(errors: BaseException) -> BaseException:
+    return _first(errors.exceptions[0]) if isinstance(errors, BaseExceptionGroup) else errors
+
+
+def _ray_resources(shape: Shape) -> dict[str, float]:
+    return {**shape.resources, "CPU": shape.cpus, "GPU": shape.gpus, "memory": shape.needs.memory}

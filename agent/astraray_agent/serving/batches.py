@@ -1,0 +1,21 @@
+"""Packed values joined into one packed list and split again, without unpacking any of them."""
+
+import msgspec
+
+from astraray.errors import AppError
+
+_ITEMS = msgspec.msgpack.Decoder(list[msgspec.Raw])
+
+
+def join(bodies: list[bytes]) -> bytes:
+    return msgspec.msgpack.encode([msgspec.Raw(body) for body in bodies])
+
+
+def split(body: bytes, count: int) -> list[bytes]:
+    try:
+        items = _ITEMS.decode(body)
+    except (msgspec.DecodeError, RecursionError):
+        raise AppError("with [batch], the entry point must return a list", type="TypeError") from None
+    if len(items) != count:
+        raise AppError(f"the entry point got {count} item(s) and returned {len(items)}", type="ValueError")
+    return [bytes(item) for item in items]

@@ -1,0 +1,3 @@
+from astraray_ops.cli import main
+
+main()

@@ -1,0 +1,66 @@
+"""The `astraray` command. Commands import what they need as they run, which keeps `--help` quick."""
+
+import contextlib
+import os
+import resource
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from astraray.errors import AstraRayError
+from astraray_ops.cli import admin, apps, calls, daemons, fleets
+
+_MOST_FILES = 65536
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.option("--fleet", metavar="NAME|FILE", help="The fleet to use. Default: $ASTRARAY_FLEET, else the local one.")
+@click.version_option(package_name="astra-ray", prog_name="astraray")
+def astraray(fleet: str | None) -> None:
+    """Turn a Ray script into a reliable service on machines that may vanish.
+
+    \b
+    Try an app once:   astraray run examples/hello --data '"Ada"'
+    Keep it running:   astraray up && astraray deploy examples/hello
+    """
+    if fleet:
+        os.environ["ASTRARAY_FLEET"] = fleet
+
+
+for module in (admin, apps, calls, daemons, fleets):
+    for command in module.COMMANDS:
+        astraray.add_command(command)
+
+
+def main() -> NoReturn:
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
+    with contextlib.suppress(ValueError, OSError):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    status = 1
+    try:
+        status = _run()
+    except* (AstraRayError, OSError) as errors:
+        error: BaseException = errors
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        click.echo(f"error: {error}", err=True)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(status)  # an orderly exit would wait for a thread that is still building or unpacking a runtime
+
+
+def _run() -> int:
+    try:
+        return int(astraray.main(prog_name="astraray", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:
+        return 130

@@ -1,0 +1,50 @@
+"""Options that several commands share."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from astraray import Fleet
+
+
+class Positive(click.ParamType):  # type: ignore[type-arg]
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number: float = click.FLOAT.convert(value, param, ctx)
+        if not 0 < number < math.inf:
+            self.fail(f"{value} is not a positive number", param, ctx)
+        return number
+
+
+def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    from astraray.sizes import parse_size
+
+    return parse_size(text) if text else None
+
+
+PATH = click.Path(path_type=Path)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+fleet = click.option("--fleet", metavar="NAME|FILE", help="A saved fleet, or a credentials file.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+wait = click.option("--wait/--no-wait", default=True, help="Whether to wait until it has taken effect.")
+timeout = click.option("--timeout", type=Positive(), default=3600, metavar="SECONDS", help="How long to wait.")
+deadline = click.option("--deadline", type=Positive(), metavar="SECONDS", help="Default: the manifest's.")
+data = click.option("--data", metavar="JSON", help="The value to send.")
+cpus = click.option("--cpus", type=Positive(), help="CPUs that a node offers. Default: the machine's.")
+memory = click.option("--memory", callback=_size, metavar="SIZE", help="Memory that a node offers, such as 8GiB.")
+gpus = click.option("--gpus", type=click.IntRange(0, 64), metavar="N", help="GPUs that a node offers. Default: none.")
+
+
+def connect(name: str | None, change: str = "") -> "Fleet":
+    """A command that changes something says first which fleet it is about to change."""
+    import astraray
+
+    connection = astraray.connect(name)
+    if change:
+        click.echo(f"{change} on fleet {connection.name} ({', '.join(connection.servers)})", err=True)
+    return connection
