@@ -1,0 +1,1 @@
+"""Programs that the benchmarks deploy or run under another Python. They import nothing from `benchmarks`."""

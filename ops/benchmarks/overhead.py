@@ -1,0 +1,83 @@
+"""What a request costs when the app does nothing.
+
+A plain function returns the bytes that it is sent. It is called through the HTTP gateway, which reaches the agents
+over TLS, and from the SDK, which needs no gateway. The peer is Ray Serve in its fastest mode (see `serve.py`), with
+as many replicas as we have clusters, and no TLS. Only one system runs at a time, and both get the same client, on the
+same cores. Each figure is the median of several rounds, and every reply is compared with its request.
+
+`throughput_ratio` is the gateway's requests per second over Serve's, at 32 in flight. `p50_ratio` is its median
+latency over Serve's, one request at a time.
+"""
+
+import argparse
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import asdict, astuple
+from statistics import median
+
+from benchmarks import harness
+from benchmarks.harness import Results, Target
+from benchmarks.load import Connection, Echo, Endpoint, Speed, closed_loop
+from benchmarks.local_fleet import gateway_endpoint, local_fleet, write_app
+from benchmarks.report import note, print_table
+from benchmarks.serve import serve_cluster
+from benchmarks.workspace import Workspace
+
+TARGETS = {"throughput_ratio": Target(1.5, at_least=True), "p50_ratio": Target(1)}
+CROWD = 32
+ALONE, CROWDED = "16 B, alone", f"16 B, {CROWD} in flight"
+CASES = {ALONE: (16, 1), CROWDED: (16, CROWD), "1 MiB, alone": (2**20, 1), "1 MiB, 8 in flight": (2**20, 8)}
+
+Connect = Callable[[], contextlib.AbstractAsyncContextManager[Echo]]
+
+
+def over_http(endpoint: Endpoint) -> Connect:
+    return functools.partial(Connection, endpoint, "application/octet-stream")
+
+
+async def speeds(path: str, connect: Connect, options: argparse.Namespace) -> dict[str, Speed]:
+    note(f"measuring {path}")
+    await closed_loop(connect, b"warm", CROWD, min(options.seconds, 2))
+    rounds: dict[str, list[Speed]] = {case: [] for case in CASES}
+    for _ in range(options.rounds):
+        for case, (size, in_flight) in CASES.items():
+            rounds[case].append(await closed_loop(connect, os.urandom(size), in_flight, options.seconds))
+    return {case: Speed(*map(median, zip(*map(astuple, found), strict=True))) for case, found in rounds.items()}
+
+
+async def measure(space: Workspace, options: argparse.Namespace) -> Results:
+    paths = {}
+    async with local_fleet(space, nodes=options.replicas, cpus=1) as fleet:
+        app = await fleet.sdk.deploy(
+            write_app(space, "echo", f"concurrency = {CROWD}\nscale.clusters = {options.replicas}")
+        )
+        gateway = gateway_endpoint(fleet.http, fleet.token, app.name)
+        paths["gateway"] = await speeds("the gateway", over_http(gateway), options)
+        paths["sdk"] = await speeds("the SDK", lambda: contextlib.nullcontext(app.call), options)
+    if options.peer:
+        async with serve_cluster(space, "127.0.0.1", options.replicas, {}) as peer:
+            await peer.deploy("echo", options.replicas)
+            paths["serve"] = await speeds("Ray Serve", over_http(peer.endpoint), options)
+
+    print_table(
+        f"An app that does nothing, on {options.replicas} replicas",
+        ["case", "path", "requests/s", "p50 ms", "p99 ms", "client's cores"],
+        ([case, path, *astuple(found[case])] for case in CASES for path, found in paths.items()),
+    )
+    ours, theirs = paths["gateway"], paths.get("serve")
+    return {
+        "throughput_ratio": theirs and ours[CROWDED].per_second / theirs[CROWDED].per_second,
+        "p50_ratio": theirs and ours[ALONE].p50_ms / theirs[ALONE].p50_ms,
+        **{path: {case: asdict(speed) for case, speed in found.items()} for path, found in paths.items()},
+    }
+
+
+if __name__ == "__main__":
+    parser = harness.arguments(__doc__)
+    parser.add_argument("--seconds", type=float, default=2.5, help="of each case in each round (default: 2.5)")
+    parser.add_argument("--rounds", type=int, default=5, help="(default: 5)")
+    parser.add_argument("--replicas", type=int, default=2, help="our clusters, and Serve's replicas (default: 2)")
+    chosen = parser.parse_args()
+    harness.run("overhead", measure, chosen, TARGETS, needs_serve=chosen.peer)
