@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import logging
-import os
 import secrets
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +23,7 @@ from astraray.manifest import Resources
 from astraray.runtimes import this_platform
 from astraray_agent.attendance import Attendance
 from astraray_agent.claims import VISITORS, Claims, prune
-from astraray_agent.hardware import Gpus
+from astraray_agent.gpus import Gpus
 from astraray_agent.processes import sweep
 from astraray_agent.roles import Site, until
 from astraray_agent.state_files import drained_file
@@ -41,6 +40,11 @@ class Settings:
     state: Path
     credentials: Credentials
     capacity: Resources
+    gpus: Gpus
+    pool: str
+    labels: Mapping[str, str]
+    stable: bool
+    builder: bool
     address: str | None
     port: int
     drain_timeout: float
@@ -52,8 +56,7 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
     drained_file(state).unlink(missing_ok=True)
     await asyncio.to_thread(sweep, state / "ledger")
     await asyncio.to_thread(prune, list(state.glob("claims/*")))
-    gpus = Gpus(int(capacity.gpus), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    member = await Membership.obtain(settings.credentials, state, JoinRequest(node=settings.name))
+    member = await Membership.obtain(settings.credentials, state, JoinRequest(node=settings.name, pool=settings.pool))
     address = _own_address(settings.address, member.servers[0].nodes)
 
     context = tls.client_context(settings.credentials.ca, member.identity)
@@ -61,8 +64,7 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
     channels = Channels.to_servers(
         (server.nodes for server in member.servers), settings.credentials.ca, identity=member.identity
     )
-    machine = Machine(pool="default", boot=secrets.token_hex(8), platform=this_platform())
-    machine.cpus, machine.memory, machine.gpus = capacity.cpus, capacity.memory, capacity.gpus
+    machine = _describe(settings)
     attendance = Attendance(channels, machine)
 
     def obey(wanted: Wanted) -> None:
@@ -74,7 +76,9 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(channels.close)
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        site = Site(settings.name, address, state, supplies, gpus, context, attendance.changed)
+        site = Site(
+            settings.name, address, state, supplies, settings.gpus, settings.builder, context, attendance.changed
+        )
         claims = Claims(site, load_public_key(member.ticket_key), tasks)
         door = listen(address, settings.port, tls.server_context(member.identity), VISITORS, claims.receive)
         machine.address = join_address(address, await stack.enter_async_context(door))
@@ -85,6 +89,25 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
             async with asyncio.timeout(1):
                 await until(lambda: claims.released or not attendance.connected)
         attending.cancel()
+
+
+def _describe(settings: Settings) -> Machine:
+    held = sorted(folders.cache().glob("unpacked/*/.complete"), key=lambda mark: mark.stat().st_mtime)
+    return Machine(
+        pool=settings.pool,
+        boot=secrets.token_hex(8),
+        platform=this_platform(),
+        cpus=settings.capacity.cpus,
+        memory=settings.capacity.memory,
+        gpus=len(settings.gpus.ids),
+        gpu_type=settings.gpus.type,
+        gpu_speed=settings.gpus.speed,
+        gpu_memory=settings.gpus.memory,
+        labels=settings.labels,
+        stable=settings.stable,
+        builder=settings.builder,
+        runtimes=[mark.parent.name for mark in held[-8:]],
+    )
 
 
 async def _await_signals(claims: Claims, settings: Settings) -> None:

@@ -16,6 +16,7 @@ from astraray.links import Link
 from astraray.manifest import HEAD
 from astraray.routing.messages import FromRouter, Open
 from astraray.routing.tickets import check_ticket
+from astraray_agent import building
 from astraray_agent.crew import Enlist, Pulse
 from astraray_agent.head import Head
 from astraray_agent.roles import Role, Site
@@ -23,7 +24,7 @@ from astraray_agent.worker import Worker
 from astraray_proto.internal_pb2 import Assignment, Report
 
 log = logging.getLogger(__name__)
-VISITORS: "msgspec.msgpack.Decoder[Any]" = msgspec.msgpack.Decoder(Open | FromRouter | Enlist | Pulse)
+VISITORS: "msgspec.msgpack.Decoder[Any]" = msgspec.msgpack.Decoder(Open | FromRouter | Enlist | Pulse | building.Visit)
 _KEPT_FOLDERS = 10
 _GREETING_SECONDS = 10
 
@@ -46,7 +47,8 @@ class Claims:
         return not self._wanted
 
     def report(self) -> Report:
-        return Report(draining=self.draining, claims=[role.report() for role in self._wanted.values()])
+        claims = [role.report() for role in self._wanted.values()]
+        return Report(draining=self.draining, claims=claims, gpu_utilization=self._site.gpus.utilization())
 
     def want(self, assignments: Iterable[Assignment]) -> None:
         wanted = {assignment.claim: assignment for assignment in assignments}
@@ -85,6 +87,9 @@ class Claims:
         """Serve whoever has connected: a router with a ticket, or a worker who knows its cluster's secret."""
         async with asyncio.timeout(_GREETING_SECONDS):
             greeting, _ = await link.receive()
+        if isinstance(greeting, building.Build):
+            await building.receive(link, greeting, self._site, self._ticket_key)
+            return
         head = self._wanted.get(f"{greeting.cluster}.{HEAD}") if isinstance(greeting, Open | Enlist) else None
         if not isinstance(head, Head) or head.ended:
             return

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import psutil
 
-from astraray.errors import InvalidInput
 from astraray.manifest import Resources
+
+_GRAIN = 64 * 2**20
+"""Machines of one type differ by a few pages. Placement is quickest when they look alike."""
 
 
 def detect(root: Path = Path("/")) -> Resources:
@@ -25,7 +27,7 @@ def detect(root: Path = Path("/")) -> Resources:
     ]
     return Resources(
         round(min([cpus, *(quota[0] / quota[1] for quota in quotas if quota)]), 3),
-        min([psutil.virtual_memory().total, *(limit[0] for limit in limits if limit)]),
+        min([psutil.virtual_memory().total, *(limit[0] for limit in limits if limit)]) // _GRAIN * _GRAIN,
     )
 
 
@@ -46,30 +48,6 @@ def _numbers(*files: Path) -> list[int]:
     except OSError:
         return []
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
-
-
-class Gpus:
-    """The GPUs that the agent was given, by the numbers that CUDA knows them by."""
-
-    def __init__(self, count: int, visible: str | None) -> None:
-        listed = visible.split(",") if visible else [str(number) for number in range(count)]
-        if count and (len(listed) < count or not all(word.strip().isdigit() for word in listed)):
-            raise InvalidInput(f"CUDA_VISIBLE_DEVICES must list {count} GPU(s) by number, and is {visible!r}")
-        self._free = [int(word) for word in listed[:count]]
-        self._returned = asyncio.Event()
-
-    @contextlib.asynccontextmanager
-    async def lend(self, count: int) -> AsyncIterator[tuple[int, ...]]:
-        """It waits only while a released claim's processes are being ended."""
-        while len(self._free) < count:
-            self._returned.clear()
-            await self._returned.wait()
-        lent, self._free = self._free[:count], self._free[count:]
-        try:
-            yield tuple(lent)
-        finally:
-            self._free += lent
-            self._returned.set()
 
 
 async def busy_cores(roots: Callable[[], Sequence[int]]) -> AsyncIterator[float]:

@@ -85,7 +85,8 @@ class Head(Role):
         shapes = [self.manifest.head, *(self.manifest.shape(told.workers[c]) for c in in_ray if c in told.workers)]
         busy = self._busy + sum(members[claim].pulse.busy for claim in in_ray if claim in members)
         cores = sum(shape.cpus for shape in shapes) or 1
-        self._admission.meter.usage = Usage(cores, None if any(shape.gpus for shape in shapes) else busy)
+        on_gpus = any(shape.gpus for shape in shapes)
+        self._admission.meter.usage = Usage(cores * (told.speed or 1), None) if on_gpus else Usage(cores, busy)
 
     async def serve(self, node: RayNode) -> None:
         self._crew.ray = node.address

@@ -80,8 +80,8 @@ class RaySpec:
     """This node's IP address."""
     cpus: float
     memory: int
-    gpu_ids: tuple[int, ...]
-    """As `CUDA_VISIBLE_DEVICES` counts them."""
+    gpu_ids: tuple[str, ...]
+    """As `CUDA_VISIBLE_DEVICES` names them."""
     resources: Mapping[str, float]
     secret: bytes = field(repr=False)
     """The same for all members of one cluster."""

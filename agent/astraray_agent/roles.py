@@ -9,10 +9,11 @@ from pathlib import Path
 
 import msgspec
 
+from astraray import folders
 from astraray.errors import AstraRayError, DeployFailed, Unavailable
 from astraray.links import TICK
 from astraray.manifest import HEAD, Manifest, Shape
-from astraray_agent.hardware import Gpus
+from astraray_agent.gpus import Gpus
 from astraray_agent.ray_node import RayNode, RaySpec, run_ray
 from astraray_agent.supplies import Supplies
 from astraray_proto.internal_pb2 import Assignment, ClaimReport
@@ -29,6 +30,7 @@ class Site:
     state: Path
     supplies: Supplies
     gpus: Gpus
+    builder: bool
     tls: ssl.SSLContext
     changed: Callable[[], None]
     """Have a report sent now."""
@@ -48,6 +50,8 @@ class Role:
         return self._report.phase == ClaimReport.ENDED
 
     def report(self) -> ClaimReport:
+        # `astraray.infer` leaves an empty file for each engine and device that it uses, in whichever process.
+        self._report.engines[:] = sorted(note.name for note in self.folder.glob("engines/*"))[:8]
         return self._report
 
     def stop(self) -> None:
@@ -87,29 +91,30 @@ class Role:
         prefix = await self.site.supplies.runtime(told.runtime, self.say)
         await self.site.supplies.code(told.code, self.folder / "code", self.say)
         head = await self.find_head()
-        names = {"APP": told.app, "VERSION": str(told.version), "CLUSTER": told.cluster, "NODE": self.site.node}
-        async with self.site.gpus.lend(int(shape.gpus)) as gpu_ids:
-            spec = RaySpec(
-                prefix=prefix,
-                code=self.folder / "code",
-                folder=self.folder,
-                ledger=self.site.state / "ledger",
-                claim=told.claim,
-                address=self.site.address,
-                cpus=shape.cpus,
-                memory=shape.needs.memory,
-                gpu_ids=gpu_ids,
-                resources=shape.resources,
-                secret=told.secret,
-                alone=not self.manifest.workers,
-                head=head,
-                shapes=[_ray_resources(self.manifest.shape(group)) for group in (HEAD, *self.manifest.workers)],
-                env=self.manifest.env | {f"ASTRARAY_{name}": value for name, value in names.items()},
-            )
-            self.say("starting Ray")
-            async with run_ray(spec) as node, asyncio.TaskGroup() as tasks:
-                tasks.create_task(self.serve(node))
-                raise Unavailable(await node.ended())
+        facts = {"APP": told.app, "VERSION": told.version, "CLUSTER": told.cluster, "NODE": self.site.node}
+        facts |= {"CPUS": f"{shape.cpus:g}", "GPUS": f"{shape.gpus:g}", "ENGINES": self.folder / "engines"}
+        facts |= {"CACHE": folders.cache()}
+        spec = RaySpec(
+            prefix=prefix,
+            code=self.folder / "code",
+            folder=self.folder,
+            ledger=self.site.state / "ledger",
+            claim=told.claim,
+            address=self.site.address,
+            cpus=shape.cpus,
+            memory=shape.needs.memory,
+            gpu_ids=tuple(self.site.gpus.ids[number] for number in told.gpus),
+            resources=shape.resources,
+            secret=told.secret,
+            alone=not self.manifest.workers,
+            head=head,
+            shapes=[_ray_resources(self.manifest.shape(group)) for group in (HEAD, *self.manifest.workers)],
+            env=self.manifest.env | {f"ASTRARAY_{name}": str(value) for name, value in facts.items()},
+        )
+        self.say("starting Ray")
+        async with run_ray(spec) as node, asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.serve(node))
+            raise Unavailable(await node.ended())
 
     def say(self, detail: str) -> None:
         if detail != self._report.detail or self.ended:

@@ -31,7 +31,7 @@ class Supplies:
 
         say("waiting for the runtime")
         async with self._turns[artifact]:
-            return unpacked(artifact, self._cache) or await self._obtain("runtime", artifact, unpack, say)
+            return unpacked(artifact, self._cache) or await self.obtain("runtime", artifact, unpack, say)
 
     async def code(self, artifact: str, folder: Path, say: Say) -> None:
         """Each claim gets a copy of its own, since apps write beside their code."""
@@ -42,9 +42,9 @@ class Supplies:
             unpack_folder(artifact, self._sources.store, folder)
 
         async with self._turns[artifact]:
-            await self._obtain("code", artifact, unpack, say)
+            await self.obtain("code", artifact, unpack, say)
 
-    async def _obtain(self, what: str, artifact: str, unpack: Callable[[], T], say: Say) -> T:
+    async def obtain(self, what: str, artifact: str, unpack: Callable[[], T], say: Say) -> T:
         def count(done: int, total: int) -> None:
             say(f"fetching the {what}: {10 * (10 * done // total)} %")
 

@@ -16,7 +16,7 @@ from astraray.manifest import check_name, parse_manifest
 from astraray.routing.tickets import issue_ticket
 from astraray_control import commands, history
 from astraray_control.access import Context, caller
-from astraray_control.copies import Copies
+from astraray_control.depot.copies import Copies
 from astraray_control.keys import Keys
 from astraray_control.ledger import Ledger
 from astraray_control.model.apps import App, Runtime, app_topic
@@ -70,7 +70,7 @@ class Api(api_pb2_grpc.FleetServicer):
         return pb.Artifact(id=await asyncio.to_thread(writer.finish))
 
     async def Deploy(self, request: pb.DeployRequest, context: Context) -> pb.Accepted:
-        manifest, told = parse_manifest(request.manifest), request.runtime
+        manifest, told = parse_manifest(request.manifest), request.runtimes[""]
         runtime = Runtime(told.artifact, told.python[:40], told.ray[:40], told.platform[:40])
         check_fit(self._world.pool[Node].values(), manifest, runtime.platform)
         await self._copies.secure([request.code, runtime.artifact])

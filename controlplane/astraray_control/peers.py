@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from astraray.links import TICK
 from astraray_control.access import Context
-from astraray_control.copies import Copies
+from astraray_control.depot.copies import Copies
 from astraray_control.news import Newsroom
 from astraray_proto import internal_pb2_grpc
 from astraray_proto.internal_pb2 import CopyReply, CopyRequest, News, WatchNewsRequest

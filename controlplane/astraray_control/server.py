@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from astraray import tls
-from astraray.artifacts import transfer
-from astraray.artifacts.shards import ShardStore
 from astraray.channels import Channels
 from astraray.credentials import Credentials
-from astraray.errors import PermissionDenied, Unavailable
-from astraray.links import Link, join_address, listen
+from astraray.errors import Unavailable
+from astraray.links import join_address
 from astraray_control import api
 from astraray_control.access import Guard, bearer_of, by_certificate, by_token, guarded_server
-from astraray_control.copies import Copies
+from astraray_control.depot.depot import Depot
 from astraray_control.keys import Keys
 from astraray_control.ledger import Ledger
 from astraray_control.model.fleet import Server
@@ -50,24 +48,13 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
     me = Server(settings.name, *(join_address(settings.advertise, port + offset) for offset in range(3)))
     identity = keys.fleet.issue(tls.Identity.at(settings.state / "tls"), [tls.SERVER, settings.advertise, "localhost"])
     ca = keys.fleet.pem.decode()
-    shards = ShardStore(settings.state / "shards", durable=True)
 
     ledger = Ledger(Etcd(settings.etcd, settings.etcd_identity))
     peers = Channels.to_servers([], ca, identity=identity)
     presence = Presence(ledger, me)
     news = Newsroom(presence, peers)
-    copies = Copies(ledger, presence, transfer.Sources(shards, tls.client_context(ca, identity)), peers)
+    depot = Depot(settings.state, keys, identity, ledger, presence, peers)
     resources = ResourceServer(ledger, presence, news, keys)
-
-    async def serve_shards(link: Link[transfer.Question]) -> None:
-        def may_put(hello: transfer.Hello) -> bool:
-            if link.peer_certificate():
-                return False
-            if by_token(ledger.world, hello.token).role not in api.RULES["PutArtifact"]:
-                raise PermissionDenied("this token may not send or fetch artifacts")
-            return True
-
-        await transfer.serve(link, shards, may_put)
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(ledger.etcd.close)
@@ -78,18 +65,18 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
 
         guard = Guard(lambda context: by_token(ledger.world, bearer_of(context)), api.RULES)
         public = await guarded_server(guard, join_address(settings.listen, port), identity, ["astraray.v1.Fleet"])
-        api_pb2_grpc.add_FleetServicer_to_server(api.Api(ledger, presence, news, copies, shards, keys), public)
+        api_pb2_grpc.add_FleetServicer_to_server(
+            api.Api(ledger, presence, news, depot.copies, depot.shards, keys), public
+        )
         guard = Guard(by_certificate, INTERNAL_RULES)
         internal = await guarded_server(guard, join_address(settings.listen, port + 1), identity, [], mutual=True)
         internal_pb2_grpc.add_NodesServicer_to_server(resources, internal)
-        internal_pb2_grpc.add_PeersServicer_to_server(Peers(news, copies), internal)
-        await stack.enter_async_context(
-            listen(settings.listen, port + 2, tls.server_context(identity), transfer.QUESTIONS, serve_shards)
-        )
+        internal_pb2_grpc.add_PeersServicer_to_server(Peers(news, depot.copies), internal)
+        await stack.enter_async_context(depot.running(settings.listen, port + 2))
 
         await presence.renew()
         stack.push_async_callback(presence.leave)
-        for duty in (presence.run, news.run, resources.record, resources.watch, copies.repair):
+        for duty in (presence.run, news.run, resources.record, resources.watch):
             tasks.create_task(duty())
         tasks.create_task(Schedulers(ledger, presence, news).run())
         for role, token in keys.tokens.items():

@@ -78,9 +78,9 @@ async def submit(control: Control, bundle: Bundle, progress: Progress) -> tuple[
         command_id=uuid.uuid4().hex,
         manifest=bundle.text,
         code=bundle.code,
-        runtime=pb.Runtime(
-            artifact=runtime.artifact, python=runtime.python, ray=runtime.ray, platform=runtime.platform
-        ),
+        runtimes={
+            "": pb.Runtime(artifact=runtime.artifact, python=runtime.python, ray=runtime.ray, platform=runtime.platform)
+        },
     )
     sent: Counter[str] = Counter()
     for tries_left in reversed(range(3)):

@@ -32,7 +32,7 @@ class Membership:
     @classmethod
     async def obtain(cls, credentials: Credentials, state: Path, request: api_pb2.JoinRequest) -> "Membership":
         # Another fleet, address or name needs another certificate.
-        terms = repr((credentials.ca, sorted(credentials.servers), request.node, list(request.hosts)))
+        terms = repr((credentials.ca, sorted(credentials.servers), request.node, request.pool, list(request.hosts)))
         folder = state / "tls" / hashlib.sha256(terms.encode()).hexdigest()[:16]
         identity, file = Identity.at(folder), folder / "membership"
         with contextlib.suppress(FileNotFoundError, DecodeError):

@@ -22,17 +22,15 @@ MAX_WORKERS = 1_000
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,47}")
 _ENTRYPOINT = re.compile(r"[^\W\d][\w-]*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 _RAY_RESOURCES = {"cpu": "cpus", "gpu": "gpus", "memory": "memory"}
-_NOT_YET = {
-    "runtime": "list the app's packages in requirements.txt",
-    "models": "put the model's files in the app's folder",
-}
+MAX_SHAPES = 8
 
 Seconds = Annotated[float, Meta(gt=0, le=7 * 86400)]
 Clusters = Annotated[int, Meta(ge=0, le=MAX_CLUSTERS)]
+Speed = Annotated[float, Meta(gt=0, le=1e6)]
 Amount = Annotated[float, Meta(ge=0, le=1e6)]
 
 
-class Resources(Struct, frozen=True):
+class Resources(Struct, frozen=True, gc=False):
     """A share of a node."""
 
     cpus: float = 0
@@ -57,20 +55,38 @@ class Shape(Struct, frozen=True):
     cpus: Amount = 1
     memory: str = "1GiB"
     gpus: Amount = 0
+    gpu_types: dict[str, Speed] | list[str] = []
+    """The acceptable GPUs, each with its relative speed. In a list, each has the speed that its node gives it."""
+    labels: dict[str, str] = {}
     resources: dict[str, Amount] = {}
 
     def __post_init__(self) -> None:
         if parse_size(self.memory) < 256 * 2**20:
             raise ValueError(f"memory is {self.memory}, and Ray needs at least 256MiB")
-        if self.gpus % 1:
-            raise ValueError("gpus must be a whole number")
+        if self.gpus % 1 and not 0.01 <= self.gpus < 1:
+            raise ValueError("gpus must be a whole number, or a share of one GPU such as 0.25")
+        if self.gpu_types and not self.gpus:
+            raise ValueError("gpu_types is given, so set gpus too")
         for name in self.resources:
             if name.lower() in _RAY_RESOURCES:
                 raise ValueError(f"{name!r} is not a custom resource; use the key {_RAY_RESOURCES[name.lower()]!r}")
 
     @property
     def needs(self) -> Resources:
-        return Resources(self.cpus, parse_size(self.memory), self.gpus)
+        return Resources(round(self.cpus, 4), parse_size(self.memory), round(self.gpus, 4))
+
+    def speed_on(self, gpu_type: str, own_speed: float) -> float:
+        """Return how fast this runs on a node's GPUs, or 0 if it may not. "A10" fits "NVIDIA A10", not an A100."""
+        if not self.gpu_types:
+            return own_speed if self.gpus else 1
+        for wanted in self.gpu_types:
+            if _words(wanted) in _words(gpu_type):
+                return self.gpu_types[wanted] if isinstance(self.gpu_types, dict) else own_speed
+        return 0
+
+
+def _words(text: str) -> str:
+    return f" {' '.join(re.findall('[a-z0-9]+', text.lower()))} "
 
 
 class Group(Shape, frozen=True):
@@ -129,10 +145,40 @@ class Routing(Struct, frozen=True):
     tries: Annotated[int, Meta(ge=1, le=16)] = 4
 
 
+class Placement(Struct, frozen=True):
+    pools: list[str] = []
+    """None means all."""
+    labels: dict[str, str] = {}
+    min_stable: Clusters = 0
+
+
+class Model(Struct, frozen=True):
+    source: str
+    revision: str = ""
+    token_env: str = ""
+    """The variable, on the machine that deploys, that holds the source's token."""
+    include: list[str] = []
+    sha256: str = ""
+
+
+class Variant(Struct, frozen=True):
+    """One of `[shapes]`: another way to make a cluster. What it leaves out is as in the rest of the manifest."""
+
+    head: Shape | None = None
+    workers: dict[str, Group] | None = None
+    requirements: str = ""
+    runtime: str = ""
+    env: dict[str, str] = {}
+
+
 class Manifest(Struct, frozen=True):
     name: str
     entrypoint: str
     python: str = ""
+    requirements: str = ""
+    """By default requirements.txt, if there is one."""
+    conda: list[str] = []
+    runtime: str = ""
     warmup: str = ""
     concurrency: Annotated[int, Meta(ge=1, le=1024)] = 1
     timeout: Seconds = 60
@@ -147,9 +193,20 @@ class Manifest(Struct, frozen=True):
     head: Shape = field(default_factory=Shape)
     workers: dict[str, Group] = {}
     env: dict[str, str] = {}
+    models: dict[str, Model] = {}
+    placement: Placement = field(default_factory=Placement)
+    shapes: dict[str, Variant] = {}
 
     def __post_init__(self) -> None:
         check_name("name", self.name)
+        if self.runtime and (self.requirements or self.conda):
+            raise ValueError("runtime is a whole environment, so it cannot be given with requirements or conda")
+        for what, names in (("model", self.models), ("shape", self.shapes), ("pool", self.placement.pools)):
+            for name in names:
+                check_name(what, name)
+        if len(self.shapes) > MAX_SHAPES:
+            raise ValueError(f"{len(self.shapes)} shapes is over the limit of {MAX_SHAPES}")
+        self.variants()
         if not _ENTRYPOINT.fullmatch(self.entrypoint) or self.entrypoint.partition(":")[0].endswith(".py"):
             raise ValueError(f'entrypoint {self.entrypoint!r} must be "module:name", such as "app:main" for app.py')
         if self.python and not re.fullmatch(r"3\.\d+(\.\d+)?", self.python):
@@ -170,6 +227,18 @@ class Manifest(Struct, frozen=True):
     @property
     def python_version(self) -> str:
         return self.python or f"{sys.version_info.major}.{sys.version_info.minor}"
+
+    def variants(self) -> "dict[str, Manifest]":
+        """Return a whole manifest for each of `[shapes]`, the most wanted first. Without any, the one is named ""."""
+        return {name: self._with(variant) for name, variant in self.shapes.items()} or {"": self}
+
+    def _with(self, variant: Variant) -> "Manifest":
+        fields = msgspec.structs.asdict(self) | {"shapes": {}, "env": self.env | variant.env}
+        fields |= {key: given for key in ("head", "workers") if (given := getattr(variant, key)) is not None}
+        if variant.runtime or variant.requirements:
+            conda = [] if variant.runtime else self.conda
+            fields |= {"runtime": variant.runtime, "requirements": variant.requirements, "conda": conda}
+        return Manifest(**fields)
 
     def shape(self, group: str) -> Shape:
         return self.head if group == HEAD else self.workers[group]
@@ -231,8 +300,12 @@ def _tidy(value: Any, kind: inspect.Type, path: str) -> Any:
         raise InvalidInput('python must be in quotes, such as "3.12": as a number, 3.10 would be 3.1')
     if path.endswith(".memory") and not isinstance(value, str):
         raise InvalidInput(f'{path} needs quotes and a unit, such as "2GiB"')
-    if path.startswith("env.") and isinstance(value, int):
+    if re.search(r"(^|\.)(env|labels)\.", path) and isinstance(kind, inspect.StrType) and isinstance(value, int):
         return str(value).lower()
+    if isinstance(kind, inspect.StructType) and kind.cls is Model and isinstance(value, str):
+        return {"source": value}
+    if (isinstance(kind, inspect.ListType) or path.endswith(".gpu_types")) and isinstance(value, str):
+        return [value]
     if isinstance(kind, inspect.LiteralType) and isinstance(value, str):
         return value.lower().replace("isation", "ization")
     if not isinstance(value, dict):
@@ -256,12 +329,11 @@ def _tidy(value: Any, kind: inspect.Type, path: str) -> Any:
 
 def _unknown(prefix: str, written: str, known: list[str]) -> str:
     key = written.lower()
-    if not prefix and key in _NOT_YET:
-        return f"{key!r} is not supported yet; {_NOT_YET[key]}"
     problem = f"unknown key {prefix + written!r}"
     if key in Manifest.__struct_fields__:
         return f"{problem}; {key!r} belongs at the top of the file, above every [table]"
-    for table, owner in (("scale", Scale), ("rollout", Rollout), ("head", Shape), ("batch", Batch)):
+    tables = {"scale": Scale, "rollout": Rollout, "head": Shape, "batch": Batch, "placement": Placement}
+    for table, owner in tables.items():
         if key in owner.__struct_fields__:
             return f"{problem}; {key!r} belongs under [{table}]"
     return problem + (suggest(key, known) or f"; the keys here are {', '.join(known)}")

@@ -46,6 +46,18 @@ class Cluster(Struct, frozen=True):
     running: int
     queued: int
     weight: float
+    pool: str
+    shape: str
+    tier: str
+    engines: list[str]
+
+
+class PoolShare(Struct, frozen=True):
+    pool: str
+    wanted: int
+    ready: int
+    starting: int
+    up: bool
 
 
 class AppStatus(Struct, frozen=True):
@@ -65,6 +77,7 @@ class AppStatus(Struct, frozen=True):
     python: str
     ray: str
     demand: float
+    pools: list[PoolShare]
 
 
 class Node(Struct, frozen=True):
@@ -81,6 +94,24 @@ class Node(Struct, frozen=True):
     claimed_gpus: float
     claims: list[str]
     boot: str
+    stable: bool
+    labels: dict[str, str]
+    gpu_type: str
+    gpu_speed: float
+    gpu_memory: int
+    gpu_utilization: float
+    builder: bool
+    avoided: bool
+
+
+class NodeTotal(Struct, frozen=True):
+    pool: str
+    state: str
+    nodes: int
+    cpus: float
+    claimed_cpus: float
+    gpus: float
+    claimed_gpus: float
 
 
 class Event(Struct, frozen=True):

@@ -40,6 +40,6 @@ def test_fractions_round_up_alike_in_the_node_and_in_its_shape(tmp_path):
 
 
 def test_a_node_sees_only_the_gpus_of_its_claim(tmp_path):
-    spec = ray_spec(tmp_path, "head", {}, gpu_ids=(1, 3), env={"CUDA_VISIBLE_DEVICES": "0"})
+    spec = ray_spec(tmp_path, "head", {}, gpu_ids=("1", "3"), env={"CUDA_VISIBLE_DEVICES": "0"})
     assert environment(spec, SCRATCH, {})["CUDA_VISIBLE_DEVICES"] == "1,3"
     assert plan(spec, SCRATCH).resources["GPU"] == 2

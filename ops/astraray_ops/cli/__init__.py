@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from astraray.errors import AstraRayError
-from astraray_ops.cli import admin, apps, calls, daemons, fleets
+from astraray_ops.cli import admin, agent, apps, artifacts, calls, daemons, fleets
 
 _MOST_FILES = 65536
 
@@ -29,7 +29,7 @@ def astraray(fleet: str | None) -> None:
         os.environ["ASTRARAY_FLEET"] = fleet
 
 
-for module in (admin, apps, calls, daemons, fleets):
+for module in (admin, agent, apps, artifacts, calls, daemons, fleets):
     for command in module.COMMANDS:
         astraray.add_command(command)
 

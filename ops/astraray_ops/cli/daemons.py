@@ -1,37 +1,20 @@
-"""The daemons of a real fleet."""
+"""The daemons of the control plane."""
 
 import contextlib
-import socket
 from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from astraray import folders
 from astraray.errors import InvalidInput
 from astraray_ops.cli import options
 
 _PORT = click.IntRange(1, 65530)
-_state = click.option(
-    "--state",
-    type=options.PATH,
-    metavar="DIR",
-    callback=lambda context, _, path: (path or folders.home() / context.command.name).absolute(),
-    help="Its own folder. Default: one in $ASTRARAY_HOME.",
-)
 _listen = click.option("--listen", default="127.0.0.1", show_default=True, metavar="IP", help="Where to listen.")
-_drain_timeout = click.option(
-    "--drain-timeout",
-    type=options.Positive(),
-    default=25,
-    show_default=True,
-    metavar="SECONDS",
-    help="How long requests may go on after SIGTERM.",
-)
 
 
 @click.command()
-@_state
+@options.state
 @_listen
 @click.option("--port", type=_PORT, default=7400, show_default=True, help="The API's. It takes the next four too.")
 @click.option("--advertise", metavar="HOST", help="How others reach it. Default: the address that it listens on.")
@@ -87,52 +70,12 @@ def server(
 
 
 @click.command()
-@click.option("--credentials", type=options.FILE, required=True, help="A server's node.json.")
-@click.option("--name", help="The node's name. Default: this machine's.")
-@click.option("--address", metavar="IP", help="Where others reach it. Default: its address towards the servers.")
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="For requests. Default: any free one.")
-@options.cpus
-@options.memory
-@options.gpus
-@_drain_timeout
-@_state
-def agent(
-    credentials: Path,
-    name: str | None,
-    address: str | None,
-    port: int,
-    cpus: float | None,
-    memory: int | None,
-    gpus: int | None,
-    drain_timeout: float,
-    state: Path,
-) -> None:
-    """Make this machine a node.
-
-    SIGTERM drains it and exits. SIGINT exits at once.
-
-    Example: astraray agent --credentials node.json
-    """
-    from astraray.credentials import Credentials
-    from astraray.manifest import Resources
-    from astraray_agent.agent import Settings, serve
-    from astraray_agent.hardware import detect
-    from astraray_ops.daemon import run_daemon
-
-    machine = detect()
-    capacity = Resources(cpus or machine.cpus, memory or machine.memory, gpus or 0)
-    node = name or socket.gethostname().lower().replace("_", "-")
-    settings = Settings(node, state, Credentials.load(credentials), capacity, address, port, drain_timeout)
-    run_daemon("agent", state, lambda ready: serve(settings, ready))
-
-
-@click.command()
 @click.option("--credentials", type=options.FILE, required=True, help="A server's gateway.json.")
 @_listen
 @click.option("--port", type=_PORT, default=7480, show_default=True, help="HTTP's. gRPC has the next one.")
 @click.option("--host", "hosts", multiple=True, metavar="NAME", help="A name or address for its certificate.")
-@_drain_timeout
-@_state
+@options.drain_timeout
+@options.state
 def gateway(
     credentials: Path, listen: str, port: int, hosts: tuple[str, ...], drain_timeout: float, state: Path
 ) -> None:
@@ -150,4 +93,4 @@ def gateway(
     run_daemon("gateway", state, lambda ready: serve(settings, ready))
 
 
-COMMANDS = [server, agent, gateway]
+COMMANDS = [server, gateway]

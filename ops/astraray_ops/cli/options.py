@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from astraray import folders
+
 if TYPE_CHECKING:
     from astraray import Fleet
 
@@ -20,7 +22,7 @@ class Positive(click.ParamType):  # type: ignore[type-arg]
         return number
 
 
-def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+def size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
     from astraray.sizes import parse_size
 
     return parse_size(text) if text else None
@@ -36,8 +38,23 @@ timeout = click.option("--timeout", type=Positive(), default=3600, metavar="SECO
 deadline = click.option("--deadline", type=Positive(), metavar="SECONDS", help="Default: the manifest's.")
 data = click.option("--data", metavar="JSON", help="The value to send.")
 cpus = click.option("--cpus", type=Positive(), help="CPUs that a node offers. Default: the machine's.")
-memory = click.option("--memory", callback=_size, metavar="SIZE", help="Memory that a node offers, such as 8GiB.")
-gpus = click.option("--gpus", type=click.IntRange(0, 64), metavar="N", help="GPUs that a node offers. Default: none.")
+memory = click.option("--memory", callback=size, metavar="SIZE", help="Memory that a node offers, such as 8GiB.")
+gpus = click.option("--gpus", type=click.IntRange(0, 64), metavar="N", help="GPUs that a node offers.")
+state = click.option(
+    "--state",
+    type=PATH,
+    metavar="DIR",
+    callback=lambda context, _, path: (path or folders.home() / context.command.name).absolute(),
+    help="Its own folder. Default: one in $ASTRARAY_HOME.",
+)
+drain_timeout = click.option(
+    "--drain-timeout",
+    type=Positive(),
+    default=25,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long requests may go on after SIGTERM.",
+)
 
 
 def connect(name: str | None, change: str = "") -> "Fleet":

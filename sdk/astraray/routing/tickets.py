@@ -9,6 +9,8 @@ from astraray.errors import Unauthenticated
 
 LIFETIME = 7 * 86400
 """How long an app goes on taking new connections without a control plane."""
+BUILDERS = "~builders"
+"""Stands for the app in a ticket to build runtimes. No app can have this name."""
 _ALGORITHM = "ES256"
 
 

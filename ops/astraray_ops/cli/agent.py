@@ -1,0 +1,88 @@
+"""The daemon of a node."""
+
+import re
+import socket
+from pathlib import Path
+
+import click
+
+from astraray_ops.cli import options
+
+_LABEL = re.compile(r"([\w./-]{1,63})=([\w./:-]{1,63})", re.ASCII)
+_MAX_LABELS = 32
+
+
+def _labels(context: click.Context, parameter: click.Parameter, words: tuple[str, ...]) -> dict[str, str]:
+    if len(words) > _MAX_LABELS:
+        raise click.BadParameter(f"a node has at most {_MAX_LABELS} labels")
+    for word in words:
+        if not _LABEL.fullmatch(word):
+            raise click.BadParameter(f"{word!r} is not KEY=VALUE, each of up to 63 letters, digits and . _ - /")
+    return dict(word.split("=") for word in words)
+
+
+@click.command()
+@click.option("--credentials", type=options.FILE, required=True, help="A server's node.json.")
+@click.option("--name", help="The node's name. Default: this machine's.")
+@click.option("--address", metavar="IP", help="Where others reach it. Default: its address towards the servers.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="For requests. Default: any free one.")
+@click.option("--pool", default="default", show_default=True, help="The pool to join.")
+@click.option("--label", "labels", multiple=True, callback=_labels, metavar="KEY=VALUE", help="Such as zone=a.")
+@click.option("--stable/--evictable", help="Whether it is expected to stay. Default: evictable.")
+@click.option("--builder", is_flag=True, help="Build runtimes for clients on other platforms.")
+@options.cpus
+@options.memory
+@options.gpus
+@click.option("--gpu-type", metavar="NAME", help="Default: what the driver says.")
+@click.option("--gpu-speed", type=options.Positive(), help="Relative to other GPUs. Default: by its type.")
+@options.drain_timeout
+@options.state
+def agent(
+    credentials: Path,
+    name: str | None,
+    address: str | None,
+    port: int,
+    pool: str,
+    labels: dict[str, str],
+    stable: bool,
+    builder: bool,
+    cpus: float | None,
+    memory: int | None,
+    gpus: int | None,
+    gpu_type: str | None,
+    gpu_speed: float | None,
+    drain_timeout: float,
+    state: Path,
+) -> None:
+    """Make this machine a node.
+
+    SIGTERM drains it and exits. SIGINT exits at once.
+
+    Example: astraray agent --credentials node.json --label zone=a
+    """
+    from astraray.credentials import Credentials
+    from astraray.manifest import Resources
+    from astraray_agent.agent import Settings, serve
+    from astraray_agent.gpus import find_gpus
+    from astraray_agent.hardware import detect
+    from astraray_ops.daemon import run_daemon
+
+    machine, found = detect(), find_gpus(gpus, gpu_type, gpu_speed)
+    settings = Settings(
+        name=name or socket.gethostname().lower().replace("_", "-"),
+        state=state,
+        credentials=Credentials.load(credentials),
+        capacity=Resources(cpus or machine.cpus, memory or machine.memory, len(found.ids)),
+        gpus=found,
+        pool=pool,
+        labels=labels,
+        stable=stable,
+        builder=builder,
+        address=address,
+        port=port,
+        drain_timeout=drain_timeout,
+    )
+    run_daemon("agent", state, lambda ready: serve(settings, ready))
+
+
+COMMANDS = [agent]

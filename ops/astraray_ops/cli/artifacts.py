@@ -1,0 +1,5 @@
+"""Commands for artifacts."""
+
+import click
+
+COMMANDS: list[click.Command] = []
