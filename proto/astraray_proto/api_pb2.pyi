@@ -99,10 +99,12 @@ class Server(_message.Message):
     API_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     api: _builtins.str
     nodes: _builtins.str
     shards: _builtins.str
+    pool: _builtins.str
     def __init__(
         self,
         *,
@@ -110,10 +112,11 @@ class Server(_message.Message):
         api: _builtins.str = ...,
         nodes: _builtins.str = ...,
         shards: _builtins.str = ...,
+        pool: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api", b"api", "name", b"name", "nodes", b"nodes", "shards", b"shards"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api", b"api", "name", b"name", "nodes", b"nodes", "pool", b"pool", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -165,7 +168,7 @@ class CheckManifestRequest(_message.Message):
     manifest: _builtins.str
     """The text of astraray.toml."""
     platform: _builtins.str
-    """The conda platform that the runtime is for, such as linux-64."""
+    """The client's conda platform, such as linux-64."""
     def __init__(
         self,
         *,
@@ -184,12 +187,70 @@ Global___CheckManifestRequest: _TypeAlias = CheckManifestRequest  # noqa: Y015
 class CheckManifestReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class PlatformsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class BuildersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Route: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Route | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PLATFORMS_FIELD_NUMBER: _builtins.int
+    BUILDERS_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    ticket: _builtins.str
+    """Lets its holder use the builders."""
+    @_builtins.property
+    def platforms(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For each of the manifest's shapes ("" if it has none), the platform that its runtime must be for."""
+
+    @_builtins.property
+    def builders(self) -> _containers.MessageMap[_builtins.str, Global___Route]:
+        """For each of those that is not the client's, a node that builds runtimes for it, if there is one."""
+
     def __init__(
         self,
+        *,
+        platforms: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        builders: _abc.Mapping[_builtins.str, Global___Route] | None = ...,
+        ticket: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["builders", b"builders", "platforms", b"platforms", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -268,31 +329,124 @@ class DeployRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class RuntimesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Runtime: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Runtime | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ModelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Model: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Model | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     COMMAND_ID_FIELD_NUMBER: _builtins.int
     MANIFEST_FIELD_NUMBER: _builtins.int
     CODE_FIELD_NUMBER: _builtins.int
-    RUNTIME_FIELD_NUMBER: _builtins.int
+    RUNTIMES_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     command_id: _builtins.str
     manifest: _builtins.str
     code: _builtins.str
     """The app's folder, as tar."""
     @_builtins.property
-    def runtime(self) -> Global___Runtime: ...
+    def runtimes(self) -> _containers.MessageMap[_builtins.str, Global___Runtime]:
+        """For each of the manifest's shapes ("" if it has none)."""
+
+    @_builtins.property
+    def models(self) -> _containers.MessageMap[_builtins.str, Global___Model]: ...
     def __init__(
         self,
         *,
         command_id: _builtins.str = ...,
         manifest: _builtins.str = ...,
         code: _builtins.str = ...,
-        runtime: Global___Runtime | None = ...,
+        runtimes: _abc.Mapping[_builtins.str, Global___Runtime] | None = ...,
+        models: _abc.Mapping[_builtins.str, Global___Model] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["runtime", b"runtime"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "command_id", b"command_id", "manifest", b"manifest", "runtime", b"runtime"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "command_id", b"command_id", "manifest", b"manifest", "models", b"models", "runtimes", b"runtimes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DeployRequest: _TypeAlias = DeployRequest  # noqa: Y015
+
+@_typing.final
+class Model(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ARTIFACT_FIELD_NUMBER: _builtins.int
+    PIN_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    artifact: _builtins.str
+    pin: _builtins.str
+    """Where it came from, exactly, and without credentials. Equal pins mean equal content."""
+    size: _builtins.int
+    def __init__(
+        self,
+        *,
+        artifact: _builtins.str = ...,
+        pin: _builtins.str = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["artifact", b"artifact", "pin", b"pin", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class FindModelRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PIN_FIELD_NUMBER: _builtins.int
+    pin: _builtins.str
+    def __init__(
+        self,
+        *,
+        pin: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pin", b"pin"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindModelRequest: _TypeAlias = FindModelRequest  # noqa: Y015
 
 @_typing.final
 class RollbackRequest(_message.Message):
@@ -464,19 +618,26 @@ class ListRequest(_message.Message):
 
     AFTER_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     after: _builtins.str
     """The last name of the page before. An empty page is the end."""
     limit: _builtins.int
     """At most 1,000, which is also the default."""
+    pool: _builtins.str
+    """These two choose among nodes."""
+    state: _builtins.str
     def __init__(
         self,
         *,
         after: _builtins.str = ...,
         limit: _builtins.int = ...,
+        pool: _builtins.str = ...,
+        state: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "limit", b"limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "limit", b"limit", "pool", b"pool", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -525,6 +686,10 @@ class Cluster(_message.Message):
     RUNNING_FIELD_NUMBER: _builtins.int
     QUEUED_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
+    ENGINES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     version: _builtins.int
     state: _builtins.str
@@ -532,8 +697,17 @@ class Cluster(_message.Message):
     running: _builtins.int
     queued: _builtins.int
     weight: _builtins.float
+    pool: _builtins.str
+    shape: _builtins.str
+    """Which of the manifest's shapes it has."""
+    tier: _builtins.str
+    """Its nodes are cheap, stable or mixed."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
+    @_builtins.property
+    def engines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What `astraray.infer` runs its models on, such as "openvino on cpu"."""
+
     def __init__(
         self,
         *,
@@ -544,10 +718,14 @@ class Cluster(_message.Message):
         running: _builtins.int = ...,
         queued: _builtins.int = ...,
         weight: _builtins.float = ...,
+        pool: _builtins.str = ...,
+        shape: _builtins.str = ...,
+        tier: _builtins.str = ...,
+        engines: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "members", b"members", "queued", b"queued", "running", b"running", "state", b"state", "version", b"version", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engines", b"engines", "id", b"id", "members", b"members", "pool", b"pool", "queued", b"queued", "running", b"running", "shape", b"shape", "state", b"state", "tier", b"tier", "version", b"version", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -593,6 +771,7 @@ class AppStatus(_message.Message):
     PYTHON_FIELD_NUMBER: _builtins.int
     RAY_FIELD_NUMBER: _builtins.int
     DEMAND_FIELD_NUMBER: _builtins.int
+    POOLS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """deploying, serving, waiting, crashing, idle, failed or deleting."""
@@ -618,6 +797,8 @@ class AppStatus(_message.Message):
     def clusters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cluster]:
         """The first 200. ListApps leaves them out."""
 
+    @_builtins.property
+    def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolShare]: ...
     def __init__(
         self,
         *,
@@ -637,14 +818,47 @@ class AppStatus(_message.Message):
         python: _builtins.str = ...,
         ray: _builtins.str = ...,
         demand: _builtins.float = ...,
+        pools: _abc.Iterable[Global___PoolShare] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clusters", b"clusters", "demand", b"demand", "failed_version", b"failed_version", "failure", b"failure", "max_clusters", b"max_clusters", "min_clusters", b"min_clusters", "name", b"name", "python", b"python", "ray", b"ray", "ready", b"ready", "settled", b"settled", "state", b"state", "version", b"version", "waiting", b"waiting", "wanted", b"wanted", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clusters", b"clusters", "demand", b"demand", "failed_version", b"failed_version", "failure", b"failure", "max_clusters", b"max_clusters", "min_clusters", b"min_clusters", "name", b"name", "pools", b"pools", "python", b"python", "ray", b"ray", "ready", b"ready", "settled", b"settled", "state", b"state", "version", b"version", "waiting", b"waiting", "wanted", b"wanted", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AppStatus: _TypeAlias = AppStatus  # noqa: Y015
+
+@_typing.final
+class PoolShare(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    WANTED_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    STARTING_FIELD_NUMBER: _builtins.int
+    UP_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    wanted: _builtins.int
+    ready: _builtins.int
+    starting: _builtins.int
+    up: _builtins.bool
+    """Its servers answer. If not, these are the last figures heard."""
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        wanted: _builtins.int = ...,
+        ready: _builtins.int = ...,
+        starting: _builtins.int = ...,
+        up: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool", "ready", b"ready", "starting", b"starting", "up", b"up", "wanted", b"wanted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolShare: _TypeAlias = PoolShare  # noqa: Y015
 
 @_typing.final
 class AppList(_message.Message):
@@ -670,6 +884,26 @@ Global___AppList: _TypeAlias = AppList  # noqa: Y015
 class Node(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
@@ -683,6 +917,14 @@ class Node(_message.Message):
     CLAIMED_GPUS_FIELD_NUMBER: _builtins.int
     CLAIMS_FIELD_NUMBER: _builtins.int
     BOOT_FIELD_NUMBER: _builtins.int
+    STABLE_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    GPU_TYPE_FIELD_NUMBER: _builtins.int
+    GPU_SPEED_FIELD_NUMBER: _builtins.int
+    GPU_MEMORY_FIELD_NUMBER: _builtins.int
+    GPU_UTILIZATION_FIELD_NUMBER: _builtins.int
+    BUILDER_FIELD_NUMBER: _builtins.int
+    AVOIDED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     pool: _builtins.str
     state: _builtins.str
@@ -697,8 +939,19 @@ class Node(_message.Message):
     claimed_gpus: _builtins.float
     boot: _builtins.str
     """New each time that its agent starts."""
+    stable: _builtins.bool
+    gpu_type: _builtins.str
+    gpu_speed: _builtins.float
+    gpu_memory: _builtins.int
+    gpu_utilization: _builtins.float
+    """From 0 to 1, on average over its GPUs."""
+    builder: _builtins.bool
+    avoided: _builtins.bool
+    """It has failed several times lately, so it gets claims only when no other node can."""
     @_builtins.property
     def claims(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
@@ -715,10 +968,18 @@ class Node(_message.Message):
         claimed_gpus: _builtins.float = ...,
         claims: _abc.Iterable[_builtins.str] | None = ...,
         boot: _builtins.str = ...,
+        stable: _builtins.bool = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        gpu_type: _builtins.str = ...,
+        gpu_speed: _builtins.float = ...,
+        gpu_memory: _builtins.int = ...,
+        gpu_utilization: _builtins.float = ...,
+        builder: _builtins.bool = ...,
+        avoided: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "boot", b"boot", "claimed_cpus", b"claimed_cpus", "claimed_gpus", b"claimed_gpus", "claimed_memory", b"claimed_memory", "claims", b"claims", "cpus", b"cpus", "gpus", b"gpus", "memory", b"memory", "name", b"name", "platform", b"platform", "pool", b"pool", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "avoided", b"avoided", "boot", b"boot", "builder", b"builder", "claimed_cpus", b"claimed_cpus", "claimed_gpus", b"claimed_gpus", "claimed_memory", b"claimed_memory", "claims", b"claims", "cpus", b"cpus", "gpu_memory", b"gpu_memory", "gpu_speed", b"gpu_speed", "gpu_type", b"gpu_type", "gpu_utilization", b"gpu_utilization", "gpus", b"gpus", "labels", b"labels", "memory", b"memory", "name", b"name", "platform", b"platform", "pool", b"pool", "stable", b"stable", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -743,6 +1004,81 @@ class NodeList(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___NodeList: _TypeAlias = NodeList  # noqa: Y015
+
+@_typing.final
+class NodeTotal(_message.Message):
+    """All the nodes of one pool that are in one state."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    CPUS_FIELD_NUMBER: _builtins.int
+    CLAIMED_CPUS_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    CLAIMED_GPUS_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    state: _builtins.str
+    """As a node's, or "unknown" for a pool whose servers do not answer."""
+    nodes: _builtins.int
+    cpus: _builtins.float
+    claimed_cpus: _builtins.float
+    gpus: _builtins.float
+    claimed_gpus: _builtins.float
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        state: _builtins.str = ...,
+        nodes: _builtins.int = ...,
+        cpus: _builtins.float = ...,
+        claimed_cpus: _builtins.float = ...,
+        gpus: _builtins.float = ...,
+        claimed_gpus: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claimed_cpus", b"claimed_cpus", "claimed_gpus", b"claimed_gpus", "cpus", b"cpus", "gpus", b"gpus", "nodes", b"nodes", "pool", b"pool", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeTotal: _TypeAlias = NodeTotal  # noqa: Y015
+
+@_typing.final
+class CountNodesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CountNodesRequest: _TypeAlias = CountNodesRequest  # noqa: Y015
+
+@_typing.final
+class NodeTotals(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTALS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def totals(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeTotal]: ...
+    def __init__(
+        self,
+        *,
+        totals: _abc.Iterable[Global___NodeTotal] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeTotals: _TypeAlias = NodeTotals  # noqa: Y015
 
 @_typing.final
 class ListEventsRequest(_message.Message):
@@ -879,9 +1215,12 @@ class JoinRequest(_message.Message):
     PUBLIC_KEY_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     HOSTS_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     public_key: _builtins.bytes
     node: _builtins.str
     """An agent's node."""
+    pool: _builtins.str
+    """An agent's pool. The reply then names only that pool's servers."""
     @_builtins.property
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names and addresses by which callers reach a gateway."""
@@ -892,10 +1231,11 @@ class JoinRequest(_message.Message):
         public_key: _builtins.bytes = ...,
         node: _builtins.str = ...,
         hosts: _abc.Iterable[_builtins.str] | None = ...,
+        pool: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hosts", b"hosts", "node", b"node", "public_key", b"public_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hosts", b"hosts", "node", b"node", "pool", b"pool", "public_key", b"public_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -989,19 +1329,22 @@ class Route(_message.Message):
     CLUSTER_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     node: _builtins.str
     address: _builtins.str
+    pool: _builtins.str
     def __init__(
         self,
         *,
         cluster: _builtins.str = ...,
         node: _builtins.str = ...,
         address: _builtins.str = ...,
+        pool: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cluster", b"cluster", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cluster", b"cluster", "node", b"node", "pool", b"pool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -50,6 +50,11 @@ class FleetStub:
                 request_serializer=astraray__proto_dot_api__pb2.ArtifactPart.SerializeToString,
                 response_deserializer=astraray__proto_dot_api__pb2.Artifact.FromString,
                 _registered_method=True)
+        self.FindModel = channel.unary_unary(
+                '/astraray.v1.Fleet/FindModel',
+                request_serializer=astraray__proto_dot_api__pb2.FindModelRequest.SerializeToString,
+                response_deserializer=astraray__proto_dot_api__pb2.Model.FromString,
+                _registered_method=True)
         self.Deploy = channel.unary_unary(
                 '/astraray.v1.Fleet/Deploy',
                 request_serializer=astraray__proto_dot_api__pb2.DeployRequest.SerializeToString,
@@ -89,6 +94,11 @@ class FleetStub:
                 '/astraray.v1.Fleet/ListNodes',
                 request_serializer=astraray__proto_dot_api__pb2.ListRequest.SerializeToString,
                 response_deserializer=astraray__proto_dot_api__pb2.NodeList.FromString,
+                _registered_method=True)
+        self.CountNodes = channel.unary_unary(
+                '/astraray.v1.Fleet/CountNodes',
+                request_serializer=astraray__proto_dot_api__pb2.CountNodesRequest.SerializeToString,
+                response_deserializer=astraray__proto_dot_api__pb2.NodeTotals.FromString,
                 _registered_method=True)
         self.ListEvents = channel.unary_unary(
                 '/astraray.v1.Fleet/ListEvents',
@@ -131,6 +141,13 @@ class FleetServicer:
 
     def PutArtifact(self, request_iterator, context):
         """Stores an artifact, for clients that don't speak the shard protocol.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindModel(self, request, context):
+        """Returns a model that a kept version has pinned, so that it need not be fetched again. Empty if there is none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -185,6 +202,12 @@ class FleetServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CountNodes(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListEvents(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -230,6 +253,11 @@ def add_FleetServicer_to_server(servicer, server):
                     request_deserializer=astraray__proto_dot_api__pb2.ArtifactPart.FromString,
                     response_serializer=astraray__proto_dot_api__pb2.Artifact.SerializeToString,
             ),
+            'FindModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindModel,
+                    request_deserializer=astraray__proto_dot_api__pb2.FindModelRequest.FromString,
+                    response_serializer=astraray__proto_dot_api__pb2.Model.SerializeToString,
+            ),
             'Deploy': grpc.unary_unary_rpc_method_handler(
                     servicer.Deploy,
                     request_deserializer=astraray__proto_dot_api__pb2.DeployRequest.FromString,
@@ -269,6 +297,11 @@ def add_FleetServicer_to_server(servicer, server):
                     servicer.ListNodes,
                     request_deserializer=astraray__proto_dot_api__pb2.ListRequest.FromString,
                     response_serializer=astraray__proto_dot_api__pb2.NodeList.SerializeToString,
+            ),
+            'CountNodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.CountNodes,
+                    request_deserializer=astraray__proto_dot_api__pb2.CountNodesRequest.FromString,
+                    response_serializer=astraray__proto_dot_api__pb2.NodeTotals.SerializeToString,
             ),
             'ListEvents': grpc.unary_unary_rpc_method_handler(
                     servicer.ListEvents,
@@ -373,6 +406,33 @@ class Fleet:
             '/astraray.v1.Fleet/PutArtifact',
             astraray__proto_dot_api__pb2.ArtifactPart.SerializeToString,
             astraray__proto_dot_api__pb2.Artifact.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/astraray.v1.Fleet/FindModel',
+            astraray__proto_dot_api__pb2.FindModelRequest.SerializeToString,
+            astraray__proto_dot_api__pb2.Model.FromString,
             options,
             channel_credentials,
             insecure,
@@ -589,6 +649,33 @@ class Fleet:
             '/astraray.v1.Fleet/ListNodes',
             astraray__proto_dot_api__pb2.ListRequest.SerializeToString,
             astraray__proto_dot_api__pb2.NodeList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CountNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/astraray.v1.Fleet/CountNodes',
+            astraray__proto_dot_api__pb2.CountNodesRequest.SerializeToString,
+            astraray__proto_dot_api__pb2.NodeTotals.FromString,
             options,
             channel_credentials,
             insecure,

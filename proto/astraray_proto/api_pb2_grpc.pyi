@@ -40,6 +40,8 @@ class FleetStub:
     """Fails if deploying this manifest would. Changes nothing."""
     PutArtifact: _grpc.StreamUnaryMultiCallable[_api_pb2.ArtifactPart, _api_pb2.Artifact]
     """Stores an artifact, for clients that don't speak the shard protocol."""
+    FindModel: _grpc.UnaryUnaryMultiCallable[_api_pb2.FindModelRequest, _api_pb2.Model]
+    """Returns a model that a kept version has pinned, so that it need not be fetched again. Empty if there is none."""
     Deploy: _grpc.UnaryUnaryMultiCallable[_api_pb2.DeployRequest, _api_pb2.Accepted]
     """Returns once the version is stored. Follow it with GetApp."""
     Rollback: _grpc.UnaryUnaryMultiCallable[_api_pb2.RollbackRequest, _api_pb2.Accepted]
@@ -49,6 +51,7 @@ class FleetStub:
     GetApp: _grpc.UnaryUnaryMultiCallable[_api_pb2.GetAppRequest, _api_pb2.AppStatus]
     ListApps: _grpc.UnaryUnaryMultiCallable[_api_pb2.ListRequest, _api_pb2.AppList]
     ListNodes: _grpc.UnaryUnaryMultiCallable[_api_pb2.ListRequest, _api_pb2.NodeList]
+    CountNodes: _grpc.UnaryUnaryMultiCallable[_api_pb2.CountNodesRequest, _api_pb2.NodeTotals]
     ListEvents: _grpc.UnaryUnaryMultiCallable[_api_pb2.ListEventsRequest, _api_pb2.EventList]
     Verify: _grpc.UnaryUnaryMultiCallable[_api_pb2.VerifyRequest, _api_pb2.Verification]
     """Replays every event, and compares the result with the state keys."""
@@ -67,6 +70,8 @@ class FleetAsyncStub(FleetStub):
     """Fails if deploying this manifest would. Changes nothing."""
     PutArtifact: _aio.StreamUnaryMultiCallable[_api_pb2.ArtifactPart, _api_pb2.Artifact]  # type: ignore[assignment]
     """Stores an artifact, for clients that don't speak the shard protocol."""
+    FindModel: _aio.UnaryUnaryMultiCallable[_api_pb2.FindModelRequest, _api_pb2.Model]  # type: ignore[assignment]
+    """Returns a model that a kept version has pinned, so that it need not be fetched again. Empty if there is none."""
     Deploy: _aio.UnaryUnaryMultiCallable[_api_pb2.DeployRequest, _api_pb2.Accepted]  # type: ignore[assignment]
     """Returns once the version is stored. Follow it with GetApp."""
     Rollback: _aio.UnaryUnaryMultiCallable[_api_pb2.RollbackRequest, _api_pb2.Accepted]  # type: ignore[assignment]
@@ -76,6 +81,7 @@ class FleetAsyncStub(FleetStub):
     GetApp: _aio.UnaryUnaryMultiCallable[_api_pb2.GetAppRequest, _api_pb2.AppStatus]  # type: ignore[assignment]
     ListApps: _aio.UnaryUnaryMultiCallable[_api_pb2.ListRequest, _api_pb2.AppList]  # type: ignore[assignment]
     ListNodes: _aio.UnaryUnaryMultiCallable[_api_pb2.ListRequest, _api_pb2.NodeList]  # type: ignore[assignment]
+    CountNodes: _aio.UnaryUnaryMultiCallable[_api_pb2.CountNodesRequest, _api_pb2.NodeTotals]  # type: ignore[assignment]
     ListEvents: _aio.UnaryUnaryMultiCallable[_api_pb2.ListEventsRequest, _api_pb2.EventList]  # type: ignore[assignment]
     Verify: _aio.UnaryUnaryMultiCallable[_api_pb2.VerifyRequest, _api_pb2.Verification]  # type: ignore[assignment]
     """Replays every event, and compares the result with the state keys."""
@@ -109,6 +115,14 @@ class FleetServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_api_pb2.Artifact, _abc.Awaitable[_api_pb2.Artifact]]:
         """Stores an artifact, for clients that don't speak the shard protocol."""
+
+    @_abc_1.abstractmethod
+    def FindModel(
+        self,
+        request: _api_pb2.FindModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_api_pb2.Model, _abc.Awaitable[_api_pb2.Model]]:
+        """Returns a model that a kept version has pinned, so that it need not be fetched again. Empty if there is none."""
 
     @_abc_1.abstractmethod
     def Deploy(
@@ -166,6 +180,13 @@ class FleetServicer(metaclass=_abc_1.ABCMeta):
         request: _api_pb2.ListRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_api_pb2.NodeList, _abc.Awaitable[_api_pb2.NodeList]]: ...
+
+    @_abc_1.abstractmethod
+    def CountNodes(
+        self,
+        request: _api_pb2.CountNodesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_api_pb2.NodeTotals, _abc.Awaitable[_api_pb2.NodeTotals]]: ...
 
     @_abc_1.abstractmethod
     def ListEvents(

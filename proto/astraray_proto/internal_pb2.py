@@ -25,47 +25,55 @@ _sym_db = _symbol_database.Default()
 from astraray_proto import api_pb2 as astraray__proto_dot_api__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x61straray_proto/internal.proto\x12\x0b\x61straray.v1\x1a\x18\x61straray_proto/api.proto\"t\n\x07Machine\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0c\n\x04\x62oot\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x10\n\x08platform\x18\x04 \x01(\t\x12\x0c\n\x04\x63pus\x18\x05 \x01(\x01\x12\x0e\n\x06memory\x18\x06 \x01(\x04\x12\x0c\n\x04gpus\x18\x07 \x01(\x01\"\x85\x02\n\x0b\x43laimReport\x12\r\n\x05\x63laim\x18\x01 \x01(\t\x12-\n\x05phase\x18\x02 \x01(\x0e\x32\x1e.astraray.v1.ClaimReport.Phase\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x11\n\tapp_fault\x18\x04 \x01(\x08\x12\x10\n\x08restarts\x18\x05 \x01(\r\x12\x15\n\rrestart_cause\x18\x06 \x01(\t\x12\x0f\n\x07running\x18\x07 \x01(\r\x12\x0e\n\x06queued\x18\x08 \x01(\r\x12\x0e\n\x06weight\x18\t \x01(\x01\x12\x0e\n\x06\x64\x65mand\x18\n \x01(\x01\"+\n\x05Phase\x12\x0c\n\x08STARTING\x10\x00\x12\t\n\x05READY\x10\x01\x12\t\n\x05\x45NDED\x10\x02\"k\n\x06Report\x12%\n\x07machine\x18\x01 \x01(\x0b\x32\x14.astraray.v1.Machine\x12\x10\n\x08\x64raining\x18\x02 \x01(\x08\x12(\n\x06\x63laims\x18\x03 \x03(\x0b\x32\x18.astraray.v1.ClaimReport\"\x95\x03\n\nAssignment\x12\r\n\x05\x63laim\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12\x0f\n\x07\x63luster\x18\x04 \x01(\t\x12\r\n\x05group\x18\x05 \x01(\t\x12\x10\n\x08manifest\x18\x06 \x01(\x0c\x12\x0c\n\x04\x63ode\x18\x07 \x01(\t\x12\x0f\n\x07runtime\x18\x08 \x01(\t\x12\x0e\n\x06secret\x18\t \x01(\x0c\x12\x0c\n\x04stop\x18\n \x01(\x08\x12 \n\x04head\x18\x0b \x01(\x0b\x32\x12.astraray.v1.Route\x12\x35\n\x07workers\x18\x0c \x03(\x0b\x32$.astraray.v1.Assignment.WorkersEntry\x12\x33\n\x06\x63ounts\x18\r \x03(\x0b\x32#.astraray.v1.Assignment.CountsEntry\x1a.\n\x0cWorkersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0b\x43ountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"}\n\x06Wanted\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12,\n\x0b\x61ssignments\x18\x03 \x03(\x0b\x32\x17.astraray.v1.Assignment\x12$\n\x07servers\x18\x04 \x03(\x0b\x32\x13.astraray.v1.Server\"\x12\n\x10WatchNewsRequest\"\xa4\x01\n\x04News\x12\x14\n\x0csilent_nodes\x18\x01 \x03(\t\x12-\n\x06\x64\x65mand\x18\x02 \x03(\x0b\x32\x1d.astraray.v1.News.DemandEntry\x12(\n\x06\x63laims\x18\x03 \x03(\x0b\x32\x18.astraray.v1.ClaimReport\x1a-\n\x0b\x44\x65mandEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\" \n\x0b\x43opyRequest\x12\x11\n\tartifacts\x18\x01 \x03(\t\"\x0b\n\tCopyReply2?\n\x05Nodes\x12\x36\n\x06\x41ttend\x12\x13.astraray.v1.Report\x1a\x13.astraray.v1.Wanted(\x01\x30\x01\x32\x82\x01\n\x05Peers\x12?\n\tWatchNews\x12\x1d.astraray.v1.WatchNewsRequest\x1a\x11.astraray.v1.News0\x01\x12\x38\n\x04\x43opy\x12\x18.astraray.v1.CopyRequest\x1a\x16.astraray.v1.CopyReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x61straray_proto/internal.proto\x12\x0b\x61straray.v1\x1a\x18\x61straray_proto/api.proto\"\xc1\x02\n\x07Machine\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0c\n\x04\x62oot\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x10\n\x08platform\x18\x04 \x01(\t\x12\x0c\n\x04\x63pus\x18\x05 \x01(\x01\x12\x0e\n\x06memory\x18\x06 \x01(\x04\x12\x0c\n\x04gpus\x18\x07 \x01(\x01\x12\x10\n\x08gpu_type\x18\x08 \x01(\t\x12\x11\n\tgpu_speed\x18\t \x01(\x01\x12\x12\n\ngpu_memory\x18\n \x01(\x04\x12\x30\n\x06labels\x18\x0b \x03(\x0b\x32 .astraray.v1.Machine.LabelsEntry\x12\x0e\n\x06stable\x18\x0c \x01(\x08\x12\x0f\n\x07\x62uilder\x18\r \x01(\x08\x12\x10\n\x08runtimes\x18\x0e \x03(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x96\x02\n\x0b\x43laimReport\x12\r\n\x05\x63laim\x18\x01 \x01(\t\x12-\n\x05phase\x18\x02 \x01(\x0e\x32\x1e.astraray.v1.ClaimReport.Phase\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x11\n\tapp_fault\x18\x04 \x01(\x08\x12\x10\n\x08restarts\x18\x05 \x01(\r\x12\x15\n\rrestart_cause\x18\x06 \x01(\t\x12\x0f\n\x07running\x18\x07 \x01(\r\x12\x0e\n\x06queued\x18\x08 \x01(\r\x12\x0e\n\x06weight\x18\t \x01(\x01\x12\x0e\n\x06\x64\x65mand\x18\n \x01(\x01\x12\x0f\n\x07\x65ngines\x18\x0b \x03(\t\"+\n\x05Phase\x12\x0c\n\x08STARTING\x10\x00\x12\t\n\x05READY\x10\x01\x12\t\n\x05\x45NDED\x10\x02\"\x84\x01\n\x06Report\x12%\n\x07machine\x18\x01 \x01(\x0b\x32\x14.astraray.v1.Machine\x12\x10\n\x08\x64raining\x18\x02 \x01(\x08\x12(\n\x06\x63laims\x18\x03 \x03(\x0b\x32\x18.astraray.v1.ClaimReport\x12\x17\n\x0fgpu_utilization\x18\x04 \x01(\x01\"\x96\x04\n\nAssignment\x12\r\n\x05\x63laim\x18\x01 \x01(\t\x12\x0b\n\x03\x61pp\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12\x0f\n\x07\x63luster\x18\x04 \x01(\t\x12\r\n\x05group\x18\x05 \x01(\t\x12\x10\n\x08manifest\x18\x06 \x01(\x0c\x12\x0c\n\x04\x63ode\x18\x07 \x01(\t\x12\x0f\n\x07runtime\x18\x08 \x01(\t\x12\x0e\n\x06secret\x18\t \x01(\x0c\x12\x0c\n\x04stop\x18\n \x01(\x08\x12 \n\x04head\x18\x0b \x01(\x0b\x32\x12.astraray.v1.Route\x12\x35\n\x07workers\x18\x0c \x03(\x0b\x32$.astraray.v1.Assignment.WorkersEntry\x12\x33\n\x06\x63ounts\x18\r \x03(\x0b\x32#.astraray.v1.Assignment.CountsEntry\x12\x33\n\x06models\x18\x0e \x03(\x0b\x32#.astraray.v1.Assignment.ModelsEntry\x12\x0c\n\x04gpus\x18\x0f \x03(\r\x12\r\n\x05speed\x18\x10 \x01(\x01\x1a.\n\x0cWorkersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0b\x43ountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a-\n\x0bModelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"}\n\x06Wanted\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12,\n\x0b\x61ssignments\x18\x03 \x03(\x0b\x32\x17.astraray.v1.Assignment\x12$\n\x07servers\x18\x04 \x03(\x0b\x32\x13.astraray.v1.Server\"\x12\n\x10WatchNewsRequest\"\xa4\x01\n\x04News\x12\x14\n\x0csilent_nodes\x18\x01 \x03(\t\x12-\n\x06\x64\x65mand\x18\x02 \x03(\x0b\x32\x1d.astraray.v1.News.DemandEntry\x12(\n\x06\x63laims\x18\x03 \x03(\x0b\x32\x18.astraray.v1.ClaimReport\x1a-\n\x0b\x44\x65mandEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\" \n\x0b\x43opyRequest\x12\x11\n\tartifacts\x18\x01 \x03(\t\"\x0b\n\tCopyReply2?\n\x05Nodes\x12\x36\n\x06\x41ttend\x12\x13.astraray.v1.Report\x1a\x13.astraray.v1.Wanted(\x01\x30\x01\x32\x82\x01\n\x05Peers\x12?\n\tWatchNews\x12\x1d.astraray.v1.WatchNewsRequest\x1a\x11.astraray.v1.News0\x01\x12\x38\n\x04\x43opy\x12\x18.astraray.v1.CopyRequest\x1a\x16.astraray.v1.CopyReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'astraray_proto.internal_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_MACHINE_LABELSENTRY']._loaded_options = None
+  _globals['_MACHINE_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_ASSIGNMENT_WORKERSENTRY']._loaded_options = None
   _globals['_ASSIGNMENT_WORKERSENTRY']._serialized_options = b'8\001'
   _globals['_ASSIGNMENT_COUNTSENTRY']._loaded_options = None
   _globals['_ASSIGNMENT_COUNTSENTRY']._serialized_options = b'8\001'
+  _globals['_ASSIGNMENT_MODELSENTRY']._loaded_options = None
+  _globals['_ASSIGNMENT_MODELSENTRY']._serialized_options = b'8\001'
   _globals['_NEWS_DEMANDENTRY']._loaded_options = None
   _globals['_NEWS_DEMANDENTRY']._serialized_options = b'8\001'
-  _globals['_MACHINE']._serialized_start=72
-  _globals['_MACHINE']._serialized_end=188
-  _globals['_CLAIMREPORT']._serialized_start=191
-  _globals['_CLAIMREPORT']._serialized_end=452
-  _globals['_CLAIMREPORT_PHASE']._serialized_start=409
-  _globals['_CLAIMREPORT_PHASE']._serialized_end=452
-  _globals['_REPORT']._serialized_start=454
-  _globals['_REPORT']._serialized_end=561
-  _globals['_ASSIGNMENT']._serialized_start=564
-  _globals['_ASSIGNMENT']._serialized_end=969
-  _globals['_ASSIGNMENT_WORKERSENTRY']._serialized_start=876
-  _globals['_ASSIGNMENT_WORKERSENTRY']._serialized_end=922
-  _globals['_ASSIGNMENT_COUNTSENTRY']._serialized_start=924
-  _globals['_ASSIGNMENT_COUNTSENTRY']._serialized_end=969
-  _globals['_WANTED']._serialized_start=971
-  _globals['_WANTED']._serialized_end=1096
-  _globals['_WATCHNEWSREQUEST']._serialized_start=1098
-  _globals['_WATCHNEWSREQUEST']._serialized_end=1116
-  _globals['_NEWS']._serialized_start=1119
-  _globals['_NEWS']._serialized_end=1283
-  _globals['_NEWS_DEMANDENTRY']._serialized_start=1238
-  _globals['_NEWS_DEMANDENTRY']._serialized_end=1283
-  _globals['_COPYREQUEST']._serialized_start=1285
-  _globals['_COPYREQUEST']._serialized_end=1317
-  _globals['_COPYREPLY']._serialized_start=1319
-  _globals['_COPYREPLY']._serialized_end=1330
-  _globals['_NODES']._serialized_start=1332
-  _globals['_NODES']._serialized_end=1395
-  _globals['_PEERS']._serialized_start=1398
-  _globals['_PEERS']._serialized_end=1528
+  _globals['_MACHINE']._serialized_start=73
+  _globals['_MACHINE']._serialized_end=394
+  _globals['_MACHINE_LABELSENTRY']._serialized_start=349
+  _globals['_MACHINE_LABELSENTRY']._serialized_end=394
+  _globals['_CLAIMREPORT']._serialized_start=397
+  _globals['_CLAIMREPORT']._serialized_end=675
+  _globals['_CLAIMREPORT_PHASE']._serialized_start=632
+  _globals['_CLAIMREPORT_PHASE']._serialized_end=675
+  _globals['_REPORT']._serialized_start=678
+  _globals['_REPORT']._serialized_end=810
+  _globals['_ASSIGNMENT']._serialized_start=813
+  _globals['_ASSIGNMENT']._serialized_end=1347
+  _globals['_ASSIGNMENT_WORKERSENTRY']._serialized_start=1207
+  _globals['_ASSIGNMENT_WORKERSENTRY']._serialized_end=1253
+  _globals['_ASSIGNMENT_COUNTSENTRY']._serialized_start=1255
+  _globals['_ASSIGNMENT_COUNTSENTRY']._serialized_end=1300
+  _globals['_ASSIGNMENT_MODELSENTRY']._serialized_start=1302
+  _globals['_ASSIGNMENT_MODELSENTRY']._serialized_end=1347
+  _globals['_WANTED']._serialized_start=1349
+  _globals['_WANTED']._serialized_end=1474
+  _globals['_WATCHNEWSREQUEST']._serialized_start=1476
+  _globals['_WATCHNEWSREQUEST']._serialized_end=1494
+  _globals['_NEWS']._serialized_start=1497
+  _globals['_NEWS']._serialized_end=1661
+  _globals['_NEWS_DEMANDENTRY']._serialized_start=1616
+  _globals['_NEWS_DEMANDENTRY']._serialized_end=1661
+  _globals['_COPYREQUEST']._serialized_start=1663
+  _globals['_COPYREQUEST']._serialized_end=1695
+  _globals['_COPYREPLY']._serialized_start=1697
+  _globals['_COPYREPLY']._serialized_end=1708
+  _globals['_NODES']._serialized_start=1710
+  _globals['_NODES']._serialized_end=1773
+  _globals['_PEERS']._serialized_start=1776
+  _globals['_PEERS']._serialized_end=1906
 # @@protoc_insertion_point(module_scope)

@@ -24,6 +24,26 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Machine(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     POOL_FIELD_NUMBER: _builtins.int
     BOOT_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
@@ -31,6 +51,13 @@ class Machine(_message.Message):
     CPUS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
+    GPU_TYPE_FIELD_NUMBER: _builtins.int
+    GPU_SPEED_FIELD_NUMBER: _builtins.int
+    GPU_MEMORY_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    STABLE_FIELD_NUMBER: _builtins.int
+    BUILDER_FIELD_NUMBER: _builtins.int
+    RUNTIMES_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     boot: _builtins.str
     address: _builtins.str
@@ -38,6 +65,20 @@ class Machine(_message.Message):
     cpus: _builtins.float
     memory: _builtins.int
     gpus: _builtins.float
+    gpu_type: _builtins.str
+    gpu_speed: _builtins.float
+    gpu_memory: _builtins.int
+    stable: _builtins.bool
+    """It is not expected to be taken away."""
+    builder: _builtins.bool
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """`zone` and `rack` name its failure domains. Nodes with the same `network` reach each other directly."""
+
+    @_builtins.property
+    def runtimes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first 16 characters of the ids of the runtimes that it has unpacked, the latest last."""
+
     def __init__(
         self,
         *,
@@ -48,10 +89,17 @@ class Machine(_message.Message):
         cpus: _builtins.float = ...,
         memory: _builtins.int = ...,
         gpus: _builtins.float = ...,
+        gpu_type: _builtins.str = ...,
+        gpu_speed: _builtins.float = ...,
+        gpu_memory: _builtins.int = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        stable: _builtins.bool = ...,
+        builder: _builtins.bool = ...,
+        runtimes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "boot", b"boot", "cpus", b"cpus", "gpus", b"gpus", "memory", b"memory", "platform", b"platform", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "boot", b"boot", "builder", b"builder", "cpus", b"cpus", "gpu_memory", b"gpu_memory", "gpu_speed", b"gpu_speed", "gpu_type", b"gpu_type", "gpus", b"gpus", "labels", b"labels", "memory", b"memory", "platform", b"platform", "pool", b"pool", "runtimes", b"runtimes", "stable", b"stable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -88,6 +136,7 @@ class ClaimReport(_message.Message):
     QUEUED_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
     DEMAND_FIELD_NUMBER: _builtins.int
+    ENGINES_FIELD_NUMBER: _builtins.int
     claim: _builtins.str
     phase: Global___ClaimReport.Phase.ValueType
     detail: _builtins.str
@@ -101,6 +150,8 @@ class ClaimReport(_message.Message):
     weight: _builtins.float
     demand: _builtins.float
     """Requests that ran, on average, since the last report, plus those queued now."""
+    @_builtins.property
+    def engines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -114,10 +165,11 @@ class ClaimReport(_message.Message):
         queued: _builtins.int = ...,
         weight: _builtins.float = ...,
         demand: _builtins.float = ...,
+        engines: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_fault", b"app_fault", "claim", b"claim", "demand", b"demand", "detail", b"detail", "phase", b"phase", "queued", b"queued", "restart_cause", b"restart_cause", "restarts", b"restarts", "running", b"running", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_fault", b"app_fault", "claim", b"claim", "demand", b"demand", "detail", b"detail", "engines", b"engines", "phase", b"phase", "queued", b"queued", "restart_cause", b"restart_cause", "restarts", b"restarts", "running", b"running", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -130,7 +182,9 @@ class Report(_message.Message):
     MACHINE_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     CLAIMS_FIELD_NUMBER: _builtins.int
+    GPU_UTILIZATION_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
+    gpu_utilization: _builtins.float
     @_builtins.property
     def machine(self) -> Global___Machine:
         """In a stream's first report only. The node's name comes from its certificate."""
@@ -143,10 +197,11 @@ class Report(_message.Message):
         machine: Global___Machine | None = ...,
         draining: _builtins.bool = ...,
         claims: _abc.Iterable[Global___ClaimReport] | None = ...,
+        gpu_utilization: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "draining", b"draining", "machine", b"machine"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "draining", b"draining", "gpu_utilization", b"gpu_utilization", "machine", b"machine"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -196,6 +251,26 @@ class Assignment(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ModelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CLAIM_FIELD_NUMBER: _builtins.int
     APP_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
@@ -209,6 +284,9 @@ class Assignment(_message.Message):
     HEAD_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     COUNTS_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    SPEED_FIELD_NUMBER: _builtins.int
     claim: _builtins.str
     app: _builtins.str
     version: _builtins.int
@@ -222,6 +300,8 @@ class Assignment(_message.Message):
     """Shared by the cluster's members."""
     stop: _builtins.bool
     """Finish what is running, then end."""
+    speed: _builtins.float
+    """For a head: how fast its cluster's hardware is, relative to others'."""
     @_builtins.property
     def head(self) -> _api_pb2.Route:
         """For a worker: its head's agent."""
@@ -232,6 +312,14 @@ class Assignment(_message.Message):
 
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def models(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The artifact of each of the manifest's models."""
+
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Which of the node's GPUs it holds, or holds a share of, counted from 0."""
+
     def __init__(
         self,
         *,
@@ -248,10 +336,13 @@ class Assignment(_message.Message):
         head: _api_pb2.Route | None = ...,
         workers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         counts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        models: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        gpus: _abc.Iterable[_builtins.int] | None = ...,
+        speed: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["head", b"head"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "claim", b"claim", "cluster", b"cluster", "code", b"code", "counts", b"counts", "group", b"group", "head", b"head", "manifest", b"manifest", "runtime", b"runtime", "secret", b"secret", "stop", b"stop", "version", b"version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "claim", b"claim", "cluster", b"cluster", "code", b"code", "counts", b"counts", "gpus", b"gpus", "group", b"group", "head", b"head", "manifest", b"manifest", "models", b"models", "runtime", b"runtime", "secret", b"secret", "speed", b"speed", "stop", b"stop", "version", b"version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
