@@ -233,7 +233,8 @@ class Manifest(Struct, frozen=True):
         return {name: self._with(variant) for name, variant in self.shapes.items()} or {"": self}
 
     def _with(self, variant: Variant) -> "Manifest":
-        fields = msgspec.structs.asdict(self) | {"shapes": {}, "env": self.env | variant.env}
+        fields: dict[str, Any] = msgspec.structs.asdict(self)
+        fields |= {"shapes": {}, "env": self.env | variant.env}
         fields |= {key: given for key in ("head", "workers") if (given := getattr(variant, key)) is not None}
         if variant.runtime or variant.requirements:
             conda = [] if variant.runtime else self.conda
