@@ -19,13 +19,16 @@ async def map_items(
     items: AsyncIterator[tuple[Any, Any]], send: Send, slots: Callable[[], int]
 ) -> AsyncGenerator[Result]:
     """Yield results as they come. Items are read only as there is room, and a result holds its room until taken."""
-    finished: asyncio.Queue[tuple[Result, int] | None] = asyncio.Queue()
+    finished: asyncio.Queue[tuple[Result, int] | Exception | None] = asyncio.Queue()
     room = asyncio.Event()
     working: set[asyncio.Task[None]] = set()
     count = size = 0
 
     async def work(key: Any, body: bytes) -> None:
-        finished.put_nowait((await _persist(key, body, send), len(body)))
+        try:
+            finished.put_nowait((await _persist(key, body, send), len(body)))
+        except Exception as error:
+            finished.put_nowait(error)
 
     async def feed() -> None:
         nonlocal count, size
@@ -55,8 +58,8 @@ async def map_items(
             if (entry := await finished.get()) is None:
                 fed = True
                 continue
-            if isinstance(entry[0].error, NotFound | Unauthenticated):  # the rest would only fail the same way
-                raise entry[0].error
+            if isinstance(entry, Exception):
+                raise entry
             yield entry[0]
             count, size = count - 1, size - entry[1]
             room.set()
@@ -73,5 +76,7 @@ async def _persist(key: Any, body: bytes, send: Send) -> Result:
             return Result(key, await send(body))
         except Overloaded as refusal:
             await asyncio.sleep(refusal.retry_after * random.uniform(0.5, 1.5))
+        except (NotFound, Unauthenticated):  # the rest would only fail the same way
+            raise
         except AstraRayError as error:
             return Result(key, error=error)

@@ -81,11 +81,12 @@ class Admission:
 
     def on_router(self, router: Peer, message: FromRouter, body: bytes) -> None:
         if isinstance(message, Call):
-            self._admit(Job(router, message, body, self._loop.time(), 1 if message.alone else self._size))
+            limit = 1 if message.alone or message.unbatched else self._size
+            self._admit(Job(router, message, body, self._loop.time(), limit))
         elif job := self._jobs[router].get(message.call):
             if not isinstance(message, Withdraw):
                 self._abandon(job)
-            elif job.run is None and (job.limit == self._size or job.call.alone):
+            elif job.run is None and not job.halved:
                 self._refuse(job, "withdrawn")
         self._start()
 
@@ -191,14 +192,14 @@ class Admission:
             if job.open and not self.is_open:
                 self._answer(job, Refused(job.call.call, "closed"))
             elif job.open:
-                job.run, job.limit = None, len(run.jobs) // 2
+                job.run, job.limit, job.halved = None, len(run.jobs) // 2, True
                 self.backlog.add(job)
 
-    def _fail(self, run: Run, error: dict[str, Any]) -> None:
+    def _fail(self, run: Run, error: dict[str, Any], shared: bool = False) -> None:
         if not run.cancelled:
             self.meter.note(0, ok=False)
         for job in run.jobs:
-            self._answer(job, Failed(job.call.call, error))
+            self._answer(job, Failed(job.call.call, error, shared))
 
     # From the head
 
@@ -247,9 +248,8 @@ class Admission:
                     f"a request ignored its cancellation, {STUCK_AFTER} s past the timeout of {timeout:g} s"
                 )
             elif now > run.started + timeout and not run.cancelled:
-                # As after a crash, the routers then send each item alone, which shows the one that is slow.
-                kind = HostCrashed if len(run.jobs) > 1 and self._manifest.retries else Timeout
-                self._fail(run, kind(f"it ran for longer than the app's `timeout` of {timeout:g} s").to_dict())
+                error = Timeout(f"it ran for longer than the app's `timeout` of {timeout:g} s")
+                self._fail(run, error.to_dict(), shared=len(run.jobs) > 1)
                 self._cancel(run)
         # A router cancels at the deadline, unless it has vanished.
         for job in [job for jobs in self._jobs.values() for job in jobs.values() if now > job.expires + 1]:
@@ -262,6 +262,7 @@ class Admission:
 
     def _status(self) -> Status:
         meter = self.meter
+        yielding = [job.call.batch for jobs in self._jobs.values() for job in jobs.values()]
         return Status(
             "closed" if not self.is_open else "serving" if self._health == "well" else "impaired",
             self._manifest.slots,
@@ -269,7 +270,8 @@ class Admission:
             _rounded(meter.service),
             _rounded(meter.capacity),
             round(meter.factor, 2),
-            meter.failure_share > 0.5,
+            meter.failing,
+            yielding.count(False) if any(yielding) else None,
         )
 
     def _announce(self) -> None:

@@ -24,6 +24,7 @@ class Job:
     arrived: float
     limit: int
     """The largest batch that it may be in. Halved each time that its batch fails."""
+    halved: bool = False
     run: "Run | None" = None
     open: bool = True
     """Its router still waits for an answer."""

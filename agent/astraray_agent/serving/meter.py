@@ -9,7 +9,10 @@ from astraray.links import TICK
 _WINDOW = round(1 / TICK)
 _SERVICE_MEMORY = 10
 """Seconds after which a measured request counts for 1/e."""
-_FAILURE_MEMORY = 10
+_FAILURE_STEP = 0.2
+"""How much of the share of failures the latest run decides."""
+_FAILURE_MEMORY = 120
+"""Seconds in which that share fades to 1/e by itself, so that a shunned cluster is tried again."""
 _RAMP_SECONDS = 5
 _RAMP_START = 0.25
 
@@ -49,14 +52,13 @@ class Meter:
         self._slots = slots
         self._samples: deque[tuple[int, int]] = deque([(0, 0)], _WINDOW)
         self._seconds = self._served = 0.0
-        self._failed = self._ended = 0.0
+        self._failure_share = 0.0
         self._age = 0.0
         self.usage = Usage()
 
     def note(self, seconds: float, *, ok: bool) -> None:
         """Count a run that ended. Only a success says how fast the cluster is, so failing fast earns nothing."""
-        self._ended += 1
-        self._failed += not ok
+        self._failure_share += _FAILURE_STEP * ((not ok) - self._failure_share)
         if ok:
             self._served += 1
             self._seconds += seconds
@@ -67,8 +69,7 @@ class Meter:
         if self._served > 1:  # an idle cluster keeps its last estimate, with the weight of one request
             fading = math.exp(-TICK / _SERVICE_MEMORY)
             self._seconds, self._served = self._seconds * fading, self._served * fading
-        fading = math.exp(-TICK / _FAILURE_MEMORY)
-        self._failed, self._ended = self._failed * fading, self._ended * fading
+        self._failure_share *= math.exp(-TICK / _FAILURE_MEMORY)
 
     @property
     def running(self) -> float:
@@ -90,12 +91,12 @@ class Meter:
         return measured_weight(self._slots, self.service, self.running, queued) if self.service else 0
 
     @property
-    def failure_share(self) -> float:
-        return self._failed / (self._ended + 1)
+    def failing(self) -> bool:
+        return self._failure_share > 0.5
 
     @property
     def factor(self) -> float:
         if self._policy == "static":
             return 1
         ramp = min(_RAMP_START + (1 - _RAMP_START) * self._age / _RAMP_SECONDS, 1)
-        return ramp * (1 - self.failure_share) ** 2
+        return ramp * (1 - self._failure_share) ** 2

@@ -27,6 +27,7 @@ class Request:
     spent: int = 0
     """Attempts that failed or are in doubt."""
     alone: bool = False
+    unbatched: bool = False
     open: dict["Head", int] = field(default_factory=dict)
     """Its calls that have no answer yet."""
     failed_on: list["Head"] = field(default_factory=list)
@@ -57,6 +58,7 @@ class Head:
         self.attempts: dict[int, Attempt] = {}
         self.others = 0
         """Other routers' requests there, when we last heard."""
+        self._others_live = 0
         self.retired = False
         self.problem = ""
 
@@ -64,13 +66,24 @@ class Head:
     def state(self) -> str:
         return "closed" if self.retired else self.status.state
 
+    def hear_status(self, status: Status) -> None:
+        self.status = status
+        self.hear_load(status.load)
+        if status.live is not None:
+            self._others_live = max(status.live - self._own_live(), 0)
+
+    def _own_live(self) -> int:
+        return sum(not attempt.request.batch for attempt in self.attempts.values())
+
     def hear_load(self, load: int) -> None:
         self.others = max(load - len(self.attempts), 0)
 
-    def wait(self, typical_service: float) -> float:
-        """Estimate how long a new request would queue here. It is negative if slots are free."""
+    def wait(self, typical_service: float, *, live: bool = False) -> float:
+        """Estimate how long a new request would queue here. Below zero, it counts the spare slots instead."""
         ahead = self.others + len(self.attempts) + 1 - self.status.slots
-        return ahead * (self.status.service or typical_service) / self.status.slots
+        if live and self.status.live is not None:  # it passes the backfill's queue
+            ahead = min(ahead, self._others_live + self._own_live() + 1)
+        return ahead * (self.status.service or typical_service) / self.status.slots if ahead > 0 else ahead
 
     def tick(self) -> bool:
         """Return whether the head has just fallen silent. Hang up on one that is surely gone, or no longer needed."""

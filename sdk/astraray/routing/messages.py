@@ -30,6 +30,8 @@ class Call(Message, frozen=True):
     """It yields to live calls."""
     alone: bool = False
     """It may be what crashed a host, so nothing else may run beside it."""
+    unbatched: bool = False
+    """It may be what made a batch time out, so it gets a batch of its own."""
 
 
 class Cancel(Message, frozen=True):
@@ -54,6 +56,8 @@ class Status(Message, frozen=True):
     """The weight before `factor`. Zero until measured."""
     factor: float = 1
     failing: bool = False
+    live: int | None = None
+    """During a backfill, how many of its requests are live."""
     waiting: tuple[int, ...] = ()
     """The first of this link's calls that are queued."""
 
@@ -68,6 +72,8 @@ class Answer(Message, frozen=True):
 class Failed(Message, frozen=True):
     call: int
     error: dict[str, Any]
+    shared: bool = False
+    """The cause may be another item of its batch."""
 
 
 class Refused(Message, frozen=True):

@@ -30,6 +30,7 @@ from astraray_proto.api_pb2 import AppRoutes
 MAX_PARKED = 1000
 MAX_PARKED_BYTES = 2**30
 _FULL_TRIES = 3
+_STOPPED = "the connection to the fleet was closed"
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
@@ -49,6 +50,7 @@ class Router:
         self._dial = dial
         self._terms = AppRoutes()
         self._gone = False
+        self._stopped = False
         self._heads: dict[str, Head] = {}
         self._links: dict[Head, asyncio.Task[None] | None] = {}
         self._backlogged: dict[Head, list[int]] = {}
@@ -67,6 +69,8 @@ class Router:
         deadline = self._terms.deadline or 1 if deadline is None else deadline
         if not 0 < deadline < math.inf:
             raise InvalidInput(f"a deadline is a positive number of seconds, not {deadline}")
+        if self._stopped:
+            raise Unavailable(_STOPPED, request_id=request_id)
         loop = asyncio.get_running_loop()
         now = loop.time()
         request = Request(request_id, body, priority == "batch", now, now + deadline, loop.create_future())
@@ -90,7 +94,7 @@ class Router:
         self._terms = routes = routes or AppRoutes(closed=f"{self.app} was deleted")
         self.ticket, self.chooser.tries = routes.ticket, routes.tries
         wanted = {route.cluster: route for route in routes.added}
-        for cluster in self._heads.keys() - wanted.keys():
+        for cluster in sorted(self._heads.keys() - wanted.keys()):
             head = self._heads.pop(cluster)
             head.retired = True
             self.chooser.update(head)
@@ -112,9 +116,10 @@ class Router:
                     for head, task in self._links.items():
                         self._links[head] = task or tasks.create_task(head.run(self._dial, self))
         finally:
+            self._stopped = True
             attempts = [attempt.request for head in self._links for attempt in head.attempts.values()]
             for request in (*self._parked, *attempts):
-                self._fail(request, Unavailable("the connection to the fleet was closed"))
+                self._fail(request, Unavailable(_STOPPED))
 
     async def _probe(self) -> None:
         for tick in itertools.count():
@@ -128,6 +133,8 @@ class Router:
                         self._doubt(attempt)
             if tick % 4 == 0:
                 self.chooser.recalibrate()
+                if self.chooser.slots:  # for retries that found every queue full
+                    self._unpark()
 
     def on_message(self, head: Head, message: FromAgent, body: bytes) -> None:
         if isinstance(message, Status):
@@ -146,7 +153,7 @@ class Router:
                 request.spent -= request in self._parked  # a second attempt that was never sent
                 request.result.set_result((message, body, head.route.cluster))
             case Failed():
-                self._on_failure(head, attempt, AstraRayError.from_dict(message.error))
+                self._on_failure(head, attempt, AstraRayError.from_dict(message.error), message.shared)
             case Refused():
                 self._on_refusal(head, attempt, message)
         return None
@@ -162,8 +169,8 @@ class Router:
             self._unpark()
 
     def _on_status(self, head: Head, status: Status) -> None:
-        before, head.status = head.state, status
-        head.hear_load(status.load)
+        before = head.state
+        head.hear_status(status)
         self._reconsider(head)
         if head.state not in (before, "closed"):
             self._unpark()
@@ -203,13 +210,14 @@ class Router:
         if not request.open:
             self._dispatch(request)
 
-    def _on_failure(self, head: Head, attempt: Attempt, error: AstraRayError) -> None:
+    def _on_failure(self, head: Head, attempt: Attempt, error: AstraRayError, shared: bool = False) -> None:
         request = attempt.request
-        if not isinstance(error, ClusterLost | HostCrashed):
+        if request.result.done() or not (shared or isinstance(error, ClusterLost | HostCrashed)):
             self._fail(request, error)
             return
         request.failed_on.append(head)
         request.alone |= isinstance(error, HostCrashed)
+        request.unbatched |= shared
         if not attempt.doubted and request.spent < self._terms.retries:
             self._try_again(request)
         elif request in self._parked:
@@ -219,9 +227,10 @@ class Router:
             self._fail(request, type(error)(f"the request failed after {attempts}: {error.message}"))
 
     def _doubt(self, attempt: Attempt) -> None:
-        if not attempt.doubted and attempt.request.spent < self._terms.retries:
+        request = attempt.request
+        if not attempt.doubted and request.spent < self._terms.retries and not request.result.done():
             attempt.doubted = True
-            self._try_again(attempt.request)
+            self._try_again(request)
 
     def _try_again(self, request: Request) -> None:
         request.spent += 1
@@ -230,13 +239,14 @@ class Router:
         self._dispatch(request)
 
     def _dispatch(self, request: Request) -> None:
+        was_parked = request in self._parked
         self._leave_park(request)
         if request.result.done():
             return
         choice = self.chooser.choose(request) if len(request.full) < _FULL_TRIES else None
         if choice:
             self._send(request, *choice)
-        elif request.open or not (error := self._hopeless(request)):
+        elif request.open or not (error := self._hopeless(request, was_parked)):
             request.tried.clear()
             request.full.clear()
             self._parked[request] = None
@@ -251,13 +261,12 @@ class Router:
         head.attempts[call] = Attempt(request)
         now = request.result.get_loop().time()
         remaining, age = request.expires - now, now - request.born
-        head.link.send(
-            Call(call, request.id, request.spent + 1, remaining, age, wait, request.batch, request.alone), request.body
-        )
+        manner = request.batch, request.alone, request.unbatched
+        head.link.send(Call(call, request.id, request.spent + 1, remaining, age, wait, *manner), request.body)
 
-    def _hopeless(self, request: Request) -> AstraRayError | None:
+    def _hopeless(self, request: Request, was_parked: bool) -> AstraRayError | None:
         """Return why a request that no cluster takes now should not wait for one."""
-        if request.full:
+        if request.full and not request.spent:  # `Overloaded` promises that nothing ran
             turn = request.full[0].status
             retry_after = round((turn.service or 1) / turn.slots + 0.05, 2)
             return Overloaded(f"{self.app} is overloaded: its queues are full", retry_after=retry_after)
@@ -265,8 +274,10 @@ class Router:
             return (NotFound if self._gone else Unavailable)(self._terms.closed)
         if self.unconfirmed and all(head.problem for head in self._heads.values()):
             return Unavailable(self.unconfirmed)
-        if len(self._parked) >= MAX_PARKED or self._parked_bytes + len(request.body) > MAX_PARKED_BYTES:
-            return Overloaded(f"{self.app} has no ready cluster, and {len(self._parked)} requests wait for one already")
+        room = 0.5 if request.batch and not (request.spent or was_parked) else 1  # the rest is kept for live calls
+        if len(self._parked) >= room * MAX_PARKED or self._parked_bytes + len(request.body) > room * MAX_PARKED_BYTES:
+            why = f"{self.app} has no ready cluster, and {len(self._parked)} requests wait for one already"
+            return ClusterLost(f"the request's cluster failed, {why}") if request.spent else Overloaded(why)
         return None
 
     def _unpark(self) -> None:
