@@ -7,7 +7,10 @@ import signal
 import time
 from collections.abc import AsyncIterator, Callable
 
+import psutil
+
 from benchmarks.network import Machine
+from benchmarks.report import note
 from benchmarks.workspace import Program, Workspace
 
 EVICTION_GRACE = 30
@@ -55,4 +58,6 @@ async def saturate(space: Workspace, seconds: float) -> None:
     async with space.scope():
         for _ in range(2 * len(os.sched_getaffinity(0))):
             await space.start("busy", ["/bin/sh", "-c", "while :; do :; done"], {})
+        psutil.cpu_percent()
         await asyncio.sleep(seconds)
+        note(f"the cores were {psutil.cpu_percent():.0f} % busy for {seconds:g} s")

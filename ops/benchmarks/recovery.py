@@ -2,7 +2,7 @@
 
 Two clusters, each a head and a worker on nodes of their own, take 20 requests a second through the gateway, answered
 or not. The caller never retries. A request has failed if it gets an error, a wrong answer, or none within 30 s. Its
-extra time is how much longer it took than the median of a quiet spell.
+extra time is how much longer it took than the fastest of a quiet spell.
 
 A cluster is out of routing when a router stops taking it for eligible. That is read every 5 ms from the SDK's router
 in this process, which is the gateway's code with links of its own. Capacity is back when that router has two
@@ -80,7 +80,7 @@ async def usual_latency(subject: Subject) -> float:
         await asyncio.sleep(2 * _MARGIN)
     if traffic.problems:
         raise BenchmarkError(f"requests fail before any fault: {traffic.problems.most_common(1)[0][0]}")
-    return median(outcome.seconds for outcome in traffic.outcomes)
+    return min(outcome.seconds for outcome in traffic.outcomes)
 
 
 async def strike_node(subject: Subject, fault: str, usual: float) -> tuple[Trial, str]:

@@ -6,6 +6,7 @@ member has a node to itself, and there are nodes to spare for one more cluster.
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import signal
 import time
@@ -35,8 +36,6 @@ _SERVER_PORT, _GATEWAY_PORT = 7400, 7410
 
 
 class SpreadFleet:
-    sdk: aio.Fleet
-
     def __init__(self, space: Workspace, machines: Sequence[Machine]) -> None:
         self.space = space
         self.machines = {machine.name: machine for machine in machines}
@@ -50,14 +49,18 @@ class SpreadFleet:
     def credentials(self, role: str) -> Path:
         return self.space.folder / "server" / f"{role}.json"
 
+    @functools.cached_property
+    def sdk(self) -> aio.Fleet:
+        """Raises until the server has written its credentials."""
+        return aio.connect(self.credentials("admin"))
+
     async def start_server(self) -> None:
         async def answers() -> bool:
             if server.status is not None:
                 raise server.failure(f"exited with status {server.status}")
             with contextlib.suppress(AstraRayError):
-                async with aio.connect(self.credentials("admin")) as probe:
-                    await probe.nodes()
-                    return True
+                await self.sdk.nodes()
+                return True
             return False
 
         server = await self._start("server", [ASTRARAY, "server", f"--listen={HUB}", f"--port={_SERVER_PORT}"])
@@ -177,7 +180,7 @@ async def spread_fleet(space: Workspace, machines: Sequence[Machine]) -> AsyncIt
     async with space.scope():
         await fleet.start_server()
         await fleet.start_gateway()
-        async with aio.connect(fleet.credentials("admin")) as fleet.sdk:
+        async with fleet.sdk:
             await fleet.revive(*fleet.machines)
             await fleet.deploy()
             await fleet.come_to_rest()
