@@ -1,6 +1,7 @@
 """What heads and workers have in common: a claim's life, from fetching its artifacts to its last process."""
 
 import asyncio
+import json
 import logging
 import ssl
 from collections.abc import Callable
@@ -10,9 +11,12 @@ from pathlib import Path
 import msgspec
 
 from astraray import folders
+from astraray.artifacts.shards import ShardStore
+from astraray.context import MODELS_VARIABLE
 from astraray.errors import AstraRayError, DeployFailed, Unavailable
 from astraray.links import TICK
 from astraray.manifest import HEAD, Manifest, Shape
+from astraray.models.layout import unpack_model, unpacked_model
 from astraray_agent.gpus import Gpus
 from astraray_agent.ray_node import RayNode, RaySpec, run_ray
 from astraray_agent.supplies import Supplies
@@ -90,10 +94,12 @@ class Role:
         told, shape = self.assignment, self.manifest.shape(self.assignment.group)
         prefix = await self.site.supplies.runtime(told.runtime, self.say)
         await self.site.supplies.code(told.code, self.folder / "code", self.say)
+        models = {name: str(await self._model(name, artifact)) for name, artifact in sorted(told.models.items())}
         head = await self.find_head()
         facts = {"APP": told.app, "VERSION": told.version, "CLUSTER": told.cluster, "NODE": self.site.node}
         facts |= {"CPUS": f"{shape.cpus:g}", "GPUS": f"{shape.gpus:g}", "ENGINES": self.folder / "engines"}
         facts |= {"CACHE": folders.cache()}
+        ours = {f"ASTRARAY_{name}": str(value) for name, value in facts.items()}
         spec = RaySpec(
             prefix=prefix,
             code=self.folder / "code",
@@ -109,12 +115,22 @@ class Role:
             alone=not self.manifest.workers,
             head=head,
             shapes=[_ray_resources(self.manifest.shape(group)) for group in (HEAD, *self.manifest.workers)],
-            env=self.manifest.env | {f"ASTRARAY_{name}": str(value) for name, value in facts.items()},
+            env=self.manifest.env | ours | {MODELS_VARIABLE: json.dumps(models)},
         )
         self.say("starting Ray")
         async with run_ray(spec) as node, asyncio.TaskGroup() as tasks:
             tasks.create_task(self.serve(node))
             raise Unavailable(await node.ended())
+
+    async def _model(self, name: str, artifact: str) -> Path:
+        cache = folders.cache()
+
+        def unpack() -> Path:
+            return unpack_model(artifact, ShardStore(cache / "shards"), cache)
+
+        return unpacked_model(artifact, cache) or await self.site.supplies.obtain(
+            f"model {name}", artifact, unpack, self.say
+        )
 
     def say(self, detail: str) -> None:
         if detail != self._report.detail or self.ended:

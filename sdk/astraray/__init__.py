@@ -7,7 +7,7 @@ standard library loads on first use.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from astraray.context import Request, Response, request
+from astraray.context import Request, Response, model_path, request
 from astraray.errors import (
     AppError,
     AstraRayError,
@@ -27,7 +27,7 @@ from astraray.errors import (
 )
 
 if TYPE_CHECKING:
-    from astraray import aio
+    from astraray import aio, infer
     from astraray.blocking import App, Fleet, connect
     from astraray.progress import Step
     from astraray.views import AppStatus, Event, Node, Reply, Result
@@ -60,6 +60,8 @@ __all__ = [
     "Unavailable",
     "aio",
     "connect",
+    "infer",
+    "model_path",
     "request",
 ]
 
@@ -72,8 +74,8 @@ _LAZY = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "aio":
-            return import_module("astraray.aio")
+        if name in ("aio", "infer"):
+            return import_module(f"astraray.{name}")
         if name in _LAZY:
             return getattr(import_module(f"astraray.{_LAZY[name]}"), name)
         raise AttributeError(f"module 'astraray' has no attribute {name!r}")

@@ -1,13 +1,22 @@
-"""What app code can ask about the request that it serves, and how it labels a reply."""
+"""What app code can ask about its models and the request that it serves, and how it labels a reply."""
 
 from __future__ import annotations
 
+import json
 import math
+import os
+import sys
 import threading
 import uuid
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from astraray.errors import NotFound
+
+MODELS_VARIABLE = "ASTRARAY_MODELS"
+"""Where a fleet, or the check before a deploy, has put each model, as JSON."""
 
 
 @dataclass(frozen=True)
@@ -39,3 +48,22 @@ current: ContextVar[Request] = ContextVar("astraray.request")
 def request() -> Request:
     """Return the request that the entry point is serving. Under plain `python`, that is one that never ends."""
     return current.get(None) or Request(uuid.uuid4().hex)
+
+
+def model_path(name: str) -> Path:
+    """Return the file or folder of one of the manifest's `[models]`. Treat it as read-only.
+
+    Under plain `python` this reads the nearest astraray.toml, and fetches the model if the cache lacks it.
+    """
+    if MODELS_VARIABLE not in os.environ:
+        from astraray.models.standalone import find_model
+
+        return find_model(name, Path(sys._getframe(1).f_code.co_filename))
+    paths = json.loads(os.environ[MODELS_VARIABLE])
+    if name not in paths:
+        raise no_such_model(name, list(paths))
+    return Path(paths[name])
+
+
+def no_such_model(name: str, known: list[str]) -> NotFound:
+    return NotFound(f"astraray.toml has no model {name!r} under [models]; it has {', '.join(known) or 'none'}")

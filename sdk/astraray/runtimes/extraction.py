@@ -12,16 +12,25 @@ from typing import IO
 from astraray.errors import InvalidInput
 
 
-def extract(stream: IO[bytes], target: Path, *, links: bool) -> None:
+def outside(name: str) -> InvalidInput:
+    return InvalidInput(f"the archive's entry {name!r} lies outside its folder")
+
+
+def extract(stream: IO[bytes], target: Path, *, links: bool, reserved: str = "") -> None:
+    """`reserved` is a name in `target` that the caller will write, so the archive may not."""
     target.mkdir(parents=True, exist_ok=True)
     root = target.resolve()
     checked = {root}
 
     def place(name: str) -> Path:
         path = root / name
-        if path != root and (path.parent not in checked or ".." in name):
-            if path.name == ".." or not path.parent.resolve().is_relative_to(root):
-                raise InvalidInput(f"the archive's entry {name!r} lies outside its folder")
+        if ".." in path.parts:
+            raise outside(name)
+        if reserved and path.name.lower() == reserved and path.parent.resolve() == root:
+            raise InvalidInput(f"the archive may not hold {name!r}")
+        if path != root and path.parent not in checked:
+            if not path.parent.resolve().is_relative_to(root):
+                raise outside(name)
             path.parent.mkdir(parents=True, exist_ok=True)
             checked.add(path.parent)
         return path
@@ -41,6 +50,9 @@ def extract(stream: IO[bytes], target: Path, *, links: bool) -> None:
                     with path.open("xb") as file:
                         shutil.copyfileobj(content, file)
                     path.chmod(0o755 if member.mode & 0o100 else 0o644)
+                    # The bytecode in a user's own archive is valid only while its source keeps its time.
+                    if links and path.suffix == ".py" and 0 < member.mtime < 2**32:
+                        os.utime(path, (member.mtime, member.mtime))
                 elif links and member.issym():
                     path.symlink_to(member.linkname)
                 elif links and member.islnk():

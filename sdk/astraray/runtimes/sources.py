@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +42,14 @@ class Entry:
 def decode(data: bytes) -> str:
     """Read a text file as any editor or shell saved it: PowerShell's `>` writes UTF-16."""
     return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def stamp(status: os.stat_result) -> str:
+    """Changes whenever a file does. Empty for one so new that it could change again within the disk's clock tick."""
+    tick = 20_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9
+    if abs(time.time_ns() - status.st_ctime_ns) < tick:
+        return ""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def walk(

@@ -13,41 +13,42 @@ from astraray.runtimes.extraction import extract
 from astraray.runtimes.locks import locked
 
 # An environment is tied to its path, so it can't be made elsewhere and renamed. This file is written last instead.
-_COMPLETE = ".complete"
+COMPLETE = ".complete"
 
 
 def unpacked(artifact: str, cache: Path) -> Path | None:
     """The runtime's prefix, if it is ready to use."""
-    prefix = _prefix(artifact, cache)
-    return prefix if (prefix / _COMPLETE).exists() else None
+    prefix = entry_for(artifact, cache / "unpacked")
+    return prefix if (prefix / COMPLETE).exists() else None
 
 
 def unpack_runtime(artifact: str, store: ShardStore, cache: Path) -> Path:
     """Return the runtime's prefix. Raises `NotFound` at a missing or corrupt shard, for the caller to fetch again."""
     if ready := unpacked(artifact, cache):
         return ready
-    prefix = _prefix(artifact, cache)
+    prefix = entry_for(artifact, cache / "unpacked")
     with locked(prefix):
         if unpacked(artifact, cache):
             return prefix
         shutil.rmtree(prefix, ignore_errors=True)
         try:
             with store.reader(artifact) as packed, zstandard.ZstdDecompressor().stream_reader(packed) as stream:
-                extract(stream, prefix, links=True)
+                extract(stream, prefix, links=True, reserved=COMPLETE)
             _relocate(prefix)
         except BaseException as error:
             shutil.rmtree(prefix, ignore_errors=True)
             if isinstance(error, zstandard.ZstdError):
                 raise InvalidInput(f"artifact {artifact[:12]} is not a runtime: {error}") from None
             raise
-        (prefix / _COMPLETE).touch()
+        (prefix / COMPLETE).touch()
     return prefix
 
 
-def _prefix(artifact: str, cache: Path) -> Path:
+def entry_for(artifact: str, shelf: Path) -> Path:
+    """The folder in which an artifact is unpacked."""
     if not artifact.isalnum():
         raise InvalidInput(f"{artifact[:80]!r} is not the id of an artifact")
-    return cache.absolute() / "unpacked" / artifact[:16]
+    return shelf.absolute() / artifact[:16]
 
 
 def _relocate(prefix: Path) -> None:
