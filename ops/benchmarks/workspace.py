@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from astraray_agent.processes import ProcessTree, log_tail
+from astraray_agent.processes import ProcessTree, log_tail, sweep
 from benchmarks.report import BUILD, note
 
 # A tree is killed when its command exits. This shell outlives the command, so that what that leaves behind can be seen.
@@ -173,6 +173,8 @@ async def workspace(name: str, keep: bool) -> AsyncIterator[Workspace]:
         keep = True
         raise
     finally:
+        for ledger in list(space.folder.glob("**/ledger")):  # agents that were killed leave scratch folders
+            sweep(ledger)
         if keep:
             note(f"the logs are in {space.folder}")
         else:
