@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from astraray.errors import AppError, Timeout
+from astraray.errors import AppError, ClusterLost, Timeout
 from benchmarks.simulated_network import now
 from tests.routing.apps import outcomes, queued, running, serving, simulated, start
 
@@ -89,6 +89,16 @@ async def test_a_hanging_item_holds_the_others_for_one_timeout_only():
         began, hanging = now(), start(app, {"then": "hang"})
         await asyncio.gather(*(start(app, item) for item in numbered(7)))
         assert now() - began < 40
+        await outcomes([hanging])
+
+
+@simulated
+async def test_an_item_on_its_last_attempt_is_not_failed_by_a_hanging_neighbour():
+    async with serving("A", BATCH + "timeout = 5\nretries = 1") as app:
+        innocent, visit = await running(app)
+        visit.cluster.lose_host(ClusterLost("Ray lost a worker"))
+        hanging = await queued(app, {"then": "hang"})
+        assert (await innocent).attempts == 3
         await outcomes([hanging])
 
 

@@ -93,7 +93,7 @@ async def test_each_request_gets_its_own_answer_or_a_proper_error_and_nothing_is
     for order, result in zip(orders, results, strict=True):
         if isinstance(result, Reply):
             assert result.value == order
-            assert 1 <= result.attempts <= retries + 1
+            assert 1 <= result.attempts <= retries + 1 + bool(batch and retries)
         else:
             assert type(result) in proper_errors(order, app.manifest)
         if not (batch and retries):  # halving a failed batch runs its items again

@@ -47,6 +47,19 @@ async def test_a_silent_worker_sends_the_request_elsewhere_and_the_loser_is_canc
     assert [visit.cancelled for visit in app.entry.visits] == [False, True]
 
 
+@simulated
+async def test_a_timeout_under_a_silent_worker_does_not_fail_the_attempt_that_runs_elsewhere():
+    async with serving("AB", "timeout = 5") as app:
+        for cluster in app.clusters.values():
+            cluster.speed = 0.01
+        task, first = await running(app, {"seconds": 4})
+        for cluster in app.clusters.values():
+            cluster.speed = 1
+        await asyncio.sleep(3)
+        first.cluster.admission.set_health("doubtful")
+        assert (await task).cluster != first.cluster.name
+
+
 @pytest.mark.parametrize("retries", [0, 2])
 @simulated
 async def test_a_short_silence_of_the_only_cluster_fails_nothing(retries):

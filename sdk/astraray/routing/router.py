@@ -19,6 +19,7 @@ from astraray.errors import (
     InvalidInput,
     NotFound,
     Overloaded,
+    Timeout,
     Unavailable,
 )
 from astraray.links import TICK
@@ -212,13 +213,17 @@ class Router:
 
     def _on_failure(self, head: Head, attempt: Attempt, error: AstraRayError, shared: bool = False) -> None:
         request = attempt.request
-        if request.result.done() or not (shared or isinstance(error, ClusterLost | HostCrashed)):
+        # A run that waited for a silent worker was not slow by its own fault.
+        excused = shared or (attempt.doubted and isinstance(error, Timeout))
+        if request.result.done() or not (excused or isinstance(error, ClusterLost | HostCrashed)):
             self._fail(request, error)
             return
         request.failed_on.append(head)
         request.alone |= isinstance(error, HostCrashed)
+        # Even a last attempt must not be lost to a neighbour, unless the app asks for at most once.
+        owed = shared and not request.unbatched and self._terms.retries
         request.unbatched |= shared
-        if not attempt.doubted and request.spent < self._terms.retries:
+        if not attempt.doubted and (owed or request.spent < self._terms.retries):
             self._try_again(request)
         elif request in self._parked:
             self._dispatch(request)
