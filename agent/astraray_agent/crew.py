@@ -135,7 +135,15 @@ class Crew:
             if member.link and not member.link.congested:
                 member.link.send(Orders(self.ray, (grace if runs else 0) if member.dismissed else None))
 
+    def has_vanished(self, claim: str) -> bool:
+        """Whether a worker is frozen or cut off. One that was killed has closed its connections."""
+        member = self.members.get(claim)
+        return bool(member and member.link and member.silent)
+
     def forget_all_but(self, claims: Collection[str]) -> None:
         for claim in self.members.keys() - set(claims):
-            if self.members[claim].link is None:
+            member = self.members[claim]
+            if member.link is None:
                 del self.members[claim]
+            elif member.silent:
+                member.link.abort()

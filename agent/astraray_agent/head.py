@@ -117,7 +117,7 @@ class Head(Role):
 
     async def _host_once(self, node: RayNode) -> str:
         """Return why the host ended, if a new one in the same place is the remedy."""
-        async with run_host(node, self.folder / "host.log") as host:
+        async with run_host(node, self.folder / "host.log", self._crew.has_vanished) as host:
             if self._report.phase == ClaimReport.STARTING and not self._has_its_workers():
                 self.say("waiting for its workers")
                 await until(self._has_its_workers)

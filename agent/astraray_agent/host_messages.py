@@ -38,7 +38,10 @@ class Loaded(Message, frozen=True):
 
 
 class LoadFailed(Message, frozen=True):
+    """`lost` says that a member of the cluster failed under the load, so the app is not to blame."""
+
     cause: str
+    lost: bool = False
 
 
 class Done(Message, frozen=True):

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
-from astraray.errors import ClusterLost, DeployFailed, HostCrashed
+from astraray.errors import ClusterLost, DeployFailed, HostCrashed, Unavailable
 from astraray.links import BUFFER, SILENT_TICKS, TICK, Link
 from astraray.manifest import Manifest
 from astraray.values import MAX_PACKED
@@ -17,10 +17,11 @@ from astraray_agent.serving.admission import Admission
 
 _HUNG_TICKS = 40
 _BUSY_SHARE = 0.05
+_START_SECONDS = 120
 
 
 @contextlib.asynccontextmanager
-async def run_host(node: RayNode, log: Path) -> AsyncIterator["Host"]:
+async def run_host(node: RayNode, log: Path, has_vanished: Callable[[str], bool]) -> AsyncIterator["Host"]:
     connected: asyncio.Future[Link[FromHost]] = asyncio.get_running_loop().create_future()
     path = node.scratch / "host"
     path.unlink(missing_ok=True)
@@ -32,18 +33,21 @@ async def run_host(node: RayNode, log: Path) -> AsyncIterator["Host"]:
         exiting = asyncio.create_task(tree.wait())
         try:
             either: list[asyncio.Future[Any]] = [connected, exiting]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, timeout=_START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if not (connected.done() or exiting.done()):
+                raise Unavailable(f"the host hung for {_START_SECONDS} s as it started")
             if not connected.done():
                 raise DeployFailed(f"{log_tail(log)}\nthe host {describe_exit(exiting.result())} as it started")
             with contextlib.closing(connected.result()) as link:
-                yield Host(tree, link, log)
+                yield Host(tree, link, log, has_vanished)
         finally:
             exiting.cancel()
             await tree.stop()
 
 
 class Host:
-    def __init__(self, tree: ProcessTree, link: Link[FromHost], log: Path) -> None:
+    def __init__(self, tree: ProcessTree, link: Link[FromHost], log: Path, has_vanished: Callable[[str], bool]) -> None:
+        self._has_vanished = has_vanished
         self._tree = tree
         self._link = link
         self._log = log
@@ -62,9 +66,10 @@ class Host:
                 while not (loaded and self.claims):
                     match (await self._link.receive())[0]:
                         case Beat(claims):
-                            self.claims = frozenset(claims)
-                        case LoadFailed(cause):
-                            raise DeployFailed(cause)
+                            if why := self._hear_of(claims):
+                                raise Unavailable(f"{manifest.entrypoint} was being loaded when {why}")
+                        case LoadFailed(cause, lost):
+                            raise (Unavailable if lost else DeployFailed)(cause)
                         case Loaded():
                             loaded = True
         except TimeoutError:
@@ -79,13 +84,14 @@ class Host:
         """Run requests until the host is gone. Return why, and whether it died with no request to blame."""
         admission.open(self._link)
         with contextlib.suppress(ConnectionError):
-            while True:
+            while not self._replaced:
                 message, body = await self._link.receive(MAX_PACKED)
                 if isinstance(message, Done | Raised):
                     admission.on_host(message, body)
                 elif isinstance(message, Beat) and self.claims != set(message.claims):
-                    self.claims = frozenset(message.claims)
-                    on_change()
+                    self._replaced = self._replaced or self._hear_of(message.claims)
+                    if not self._replaced:
+                        on_change()
         if self._replaced:
             admission.lose_host(ClusterLost(f"its host was replaced: {self._replaced}"))
             return self._replaced, False
@@ -94,6 +100,15 @@ class Host:
         why = f"the app's process {await self._exit()}"
         admission.lose_host(HostCrashed(f"{why} while it ran the request"))
         return f"{log_tail(self._log)}\n{why}".lstrip(), unprovoked
+
+    def _hear_of(self, alive: list[str]) -> str:
+        """Return why this host is of no more use, if it isn't.
+
+        Ray never fails the calls that it has made to a node whose connections stay open, even once it has given that
+        node up. Later tasks queue behind those calls.
+        """
+        gone, self.claims = self.claims.difference(alive), frozenset(alive)
+        return next((f"the worker {claim} vanished" for claim in sorted(gone) if self._has_vanished(claim)), "")
 
     def tick(self, admission: Admission) -> None:
         quiet = self._link.tick()

@@ -6,9 +6,11 @@ keeper is killed too, each tree also has a record in a folder, the ledger, from 
 
 import asyncio
 import contextlib
+import hashlib
 import marshal
 import os
 import re
+import resource
 import secrets
 import shutil
 import signal
@@ -26,6 +28,9 @@ import psutil
 
 MARK = "ASTRARAY_TREE"
 """The variable in which a tree's processes inherit its random id."""
+
+_RLIMIT_LOCKS = 10
+"""Linux has long ignored this limit but still hands it down, so it carries the id past a cleared environment."""
 
 _KEEPER = Path(__file__).parent / "inside" / "keeper.py"
 _KEEPER_PATIENCE = 3
@@ -80,6 +85,9 @@ class ProcessTree:
             record.unlink(missing_ok=True)
             raise
         line.setblocking(False)
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError, ValueError):
+                resource.prlimit(keeper.pid, _RLIMIT_LOCKS, (_as_limit(record.stem), resource.RLIM_INFINITY))
         tree = cls(keeper, line, record)
         try:
             await asyncio.get_running_loop().sock_sendall(line, order)
@@ -226,7 +234,7 @@ def _end_trees(records: list[Path]) -> None:
         with contextlib.suppress(FileNotFoundError):
             identities.update(record.read_text().splitlines())
     deadline = time.monotonic() + _KILL_PATIENCE
-    while records and (left := members(sightings := list(_look_around()), marks, identities)):
+    while records and (left := members(sightings := list(_look_around(marks)), marks, identities)):
         if time.monotonic() > deadline:
             return  # stuck in the kernel, so the records stay for the next sweep
         identities.update(seen.identity for seen in sightings if seen.pid in left)
@@ -238,14 +246,21 @@ def _end_trees(records: list[Path]) -> None:
         record.unlink(missing_ok=True)
 
 
-def _look_around() -> Iterator[Sighting]:
-    own_session = os.getsid(0)
+def _as_limit(mark: str) -> int:
+    return int.from_bytes(hashlib.sha256(mark.encode()).digest()[:7])
+
+
+def _look_around(marks: Collection[str]) -> Iterator[Sighting]:
+    own_session, by_limit = os.getsid(0), {_as_limit(mark): mark for mark in marks}
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError):
             process, session, mark = psutil.Process(pid), os.getsid(pid), ""
             if session != own_session and process.status() != psutil.STATUS_ZOMBIE:
                 with contextlib.suppress(psutil.AccessDenied):
                     mark = process.environ().get(MARK, "")
+                if sys.platform == "linux":
+                    with contextlib.suppress(OSError):
+                        mark = by_limit.get(resource.prlimit(pid, _RLIMIT_LOCKS)[0], mark)
                 yield Sighting(pid, process.ppid(), session, _identity(pid), mark)
 
 

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -54,12 +55,17 @@ class RayNode:
     async def ended(self) -> str:
         """Wait until the node is of no more use, and say why."""
         # Counting ticks, not seconds, keeps a pause of the whole machine from being blamed on Ray.
-        stopped = dict.fromkeys(self._essential, 0)
+        stopped: dict[int, int] = {}
         while not (why := await self._ended_within(_WATCH_TICK)):
+            watched = {*self._essential.values(), *_children(self._essential["raylet"])}
+            stopped = {pid: stopped.get(pid, 0) + 1 for pid in watched if _is_stopped(pid)}
+            overdue = {pid for pid, ticks in stopped.items() if ticks > _STOPPED_TICKS}
             for name, pid in self._essential.items():
-                stopped[name] = stopped[name] + 1 if _is_stopped(pid) else 0
-                if stopped[name] > _STOPPED_TICKS:
+                if pid in overdue:
                     return f"Ray's {name} has been stopped for {_STOPPED_TICKS * _WATCH_TICK:g} s"
+            for pid in overdue:  # a task's or an actor's: Ray would wait for ever, but it mends a death
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
         return why
 
     async def leave(self, grace: float) -> None:
@@ -143,6 +149,14 @@ def _furnish(spec: RaySpec, scratch: Path) -> None:
     for name, content in private.items():
         (scratch / name).touch(mode=0o600)
         (scratch / name).write_bytes(content)
+
+
+def _children(pid: int) -> list[int]:
+    """Linux only. psutil would read every process of the machine to find them."""
+    try:
+        return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    except OSError:
+        return []
 
 
 def _is_stopped(pid: int) -> bool:

@@ -30,11 +30,12 @@ _DEFAULTS = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
-    # Ray gives up on a killed worker after 10.5 to 12 s and on a frozen one after 13 to 15 s: later than the fleet.
+    # Ray gives up on a killed worker after 3 s, and on a silent one after 13 s. That is later than the fleet does, and
+    # than TCP's first retransmission after a partition as long as the grace period.
     "RAY_health_check_initial_delay_ms": "0",
-    "RAY_health_check_period_ms": "1500",
-    "RAY_health_check_timeout_ms": "350",
-    "RAY_health_check_failure_threshold": "8",
+    "RAY_health_check_period_ms": "300",
+    "RAY_health_check_timeout_ms": "1000",
+    "RAY_health_check_failure_threshold": "10",
     "RAY_gcs_rpc_server_reconnect_timeout_s": "20",
     # These two monitors see the whole machine, so they would fail our tasks for what the neighbours use.
     "RAY_memory_monitor_refresh_ms": "0",

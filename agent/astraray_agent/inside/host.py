@@ -19,6 +19,7 @@ from typing import Any
 
 import ray
 
+from astraray.errors import ClusterLost
 from astraray_agent.inside import entries, failures, ray_internals
 from astraray_agent.inside.adoption import adopt
 from astraray_agent.inside.calls import Answer, Call
@@ -48,7 +49,8 @@ class Host:
         except BaseException as error:
             cause = failures.explain(error)
             print(cause, file=sys.stderr)
-            self._wire.send({"t": "LoadFailed", "cause": cause})
+            lost = failures.judge(error).error["code"] == ClusterLost.code
+            self._wire.send({"t": "LoadFailed", "cause": cause, "lost": lost})
             listener.join()
         self._wire.send({"t": "Loaded"})
         self._runner.serve()
