@@ -1,6 +1,7 @@
 """The files of `astraray map`: inputs, and JSON Lines of results from which an interrupted run goes on."""
 
 import contextlib
+import fcntl
 import json
 import os
 import sys
@@ -9,12 +10,13 @@ import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import IO, Any, NamedTuple
 
 from astraray import values
 from astraray.errors import AstraRayError, InvalidInput, TooLarge
 
 _START = '{"key": '
+_MAX_VALUES = 2**30
 
 
 class Item(NamedTuple):
@@ -77,7 +79,7 @@ class Done:
         if isinstance(item.key, str):
             self._files.add(item.key)
         else:
-            self._checks.extend([0] * (item.key + 1 - len(self._checks)))
+            self._checks.frombytes(bytes(self._checks.itemsize * max(item.key + 1 - len(self._checks), 0)))
             self._checks[item.key] = item.check or 2
 
     def __contains__(self, item: Item) -> bool:
@@ -91,36 +93,50 @@ class Done:
         return check != 0
 
 
-def resume(out: Path) -> Done:
-    """Take out the failures and a torn last line, which are about to be repeated."""
+@contextlib.contextmanager
+def resume(out: Path) -> Iterator[tuple[Done, IO[str]]]:
+    """Take out the failures and a torn last line, which are about to be repeated. Yield what is left, and the file."""
     done = Done()
-    if not out.is_file():
-        return done
+    if out.exists() and not out.is_file():
+        with out.open("w", encoding="utf-8") as stream:
+            yield done, stream
+        return
+    out.open("a").close()
     with (
         out.open(encoding="utf-8-sig", errors="surrogateescape") as old,
-        tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=out.resolve().parent, delete=False) as new,
+        tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=out.resolve().parent, prefix=".", delete=False) as new,
     ):
         try:
+            for file in (old, new):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             _keep_results(old, new, done)
             new.flush()
             os.fchmod(new.fileno(), out.stat().st_mode)
             os.fsync(new.fileno())
             Path(new.name).replace(out.resolve())
+        except BlockingIOError:
+            raise InvalidInput(f"another `astraray map` is writing {out}") from None
         finally:
             Path(new.name).unlink(missing_ok=True)
-    return done
+        yield done, new
 
 
-def _keep_results(old: TextIO, new: Any, done: Done) -> None:
+def _keep_results(old: IO[str], new: IO[str], done: Done) -> None:
     for number, line in enumerate(old, 1):
         record: Any = None
         with contextlib.suppress(ValueError, RecursionError):
+            line.encode()  # refuses what was not UTF-8
             record = json.loads(line)
         match record:
             case {"key": str() | int(), "error": dict()}:
                 pass
-            case {"key": str() | int() as key, "value": _} if isinstance(key, str) or 0 <= key < 2**30:
-                done.add(Item(key, record.get("check", 0)))
+            case {"key": key, "value": _} if _is_item(key, check := record.get("check", 0)):
+                done.add(Item(key, check))
                 new.write(line.rstrip("\n") + "\n")
             case _ if line.strip() and (line.endswith("\n") or not _START.startswith(line[: len(_START)])):
                 raise InvalidInput(f"line {number} of {old.name} is no result of `astraray map`; choose another --out")
+
+
+def _is_item(key: Any, check: Any) -> bool:
+    is_position = isinstance(key, int) and 0 <= key < _MAX_VALUES
+    return isinstance(key, str) or (is_position and isinstance(check, int) and 0 <= check < 2**32)

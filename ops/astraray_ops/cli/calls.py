@@ -183,10 +183,11 @@ def map_(
             progress(Step("map", f"{counts[0]:,} done, {counts[1]:,} failed", sum(counts), total))
 
     counts, writing = [0, 0], threading.Lock()
-    done = map_files.resume(out) if out else map_files.Done()
-    total = sum(1 for _ in listed()) if inputs is None or inputs.is_file() else 0
-    with options.connect(fleet) as connection, bar() as progress, contextlib.ExitStack() as stack:
-        sink = stack.enter_context(out.open("a", encoding="utf-8")) if out else sys.stdout
+    with options.connect(fleet) as connection, contextlib.ExitStack() as stack:
+        list(connection.app(app).map([]))  # an unknown app is refused before --out is touched
+        progress = stack.enter_context(bar())
+        done, sink = stack.enter_context(map_files.resume(out)) if out else (map_files.Done(), sys.stdout)
+        total = sum(1 for _ in listed()) if inputs is None or inputs.is_file() else 0
         for result in connection.app(app).map(loaded(), keyed=True, deadline=deadline, priority=priority):
             write(result.key, result.value, result.error)
     again = "; the same command repeats those" * bool(out and counts[1])

@@ -87,8 +87,8 @@ def bar() -> Iterator[Progress]:
     from rich import console, progress
 
     columns = progress.BarColumn(), progress.TextColumn("{task.description}"), progress.TimeRemainingColumn()
-    shared = sys.stdout.isatty()
-    with progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=shared) as display:
+    screen = console.Console(stderr=True, soft_wrap=True)  # a result stays one line
+    with progress.Progress(*columns, console=screen, redirect_stdout=sys.stdout.isatty()) as display:
         task = display.add_task("", total=None)
         yield lambda step: display.update(task, description=step.message, completed=step.done, total=step.total or None)
 
