@@ -1,9 +1,54 @@
-"""The GPUs that a node offers."""
+"""The GPUs that a node offers.
 
+Another vendor adds a detector under the entry point `astraray.gpu_detectors`: a function that returns a list of `Gpu`.
+"""
+
+import importlib.metadata
+import logging
 import os
-from dataclasses import dataclass
+import statistics
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from astraray.errors import InvalidInput
+from astraray_agent import nvml
+from astraray_agent.gpu_types import Gpu, speed_of
+
+__all__ = ["Gpu", "Gpus", "find_gpus"]
+
+ENTRY_POINTS = "astraray.gpu_detectors"
+log = logging.getLogger(__name__)
+
+
+class _Gauge:
+    """A busy or broken driver can take seconds to answer, so callers get the last reading while the next is taken."""
+
+    def __init__(self, gpus: Sequence[Gpu] = ()) -> None:
+        self._gpus = gpus
+        self._reader: threading.Thread | None = None
+        self._reading = 0.0
+        self._failing: set[str] = set()
+
+    def read(self) -> float:
+        if self._gpus and not (self._reader and self._reader.is_alive()):
+            self._reader = threading.Thread(target=self._refresh, name="gpu-gauge", daemon=True)
+            self._reader.start()
+        return self._reading
+
+    def _refresh(self) -> None:
+        self._reading = statistics.fmean(map(self._ask, self._gpus))
+
+    def _ask(self, gpu: Gpu) -> float:
+        try:
+            reading = min(max(0, gpu.utilization()), 1)
+        except Exception as error:
+            if gpu.id not in self._failing:
+                log.warning("GPU %s does not answer, and counts as fully busy: %s", gpu.id, error)
+            self._failing.add(gpu.id)
+            return 1
+        self._failing.discard(gpu.id)
+        return reading
 
 
 @dataclass(frozen=True)
@@ -11,18 +56,68 @@ class Gpus:
     ids: tuple[str, ...] = ()
     """As `CUDA_VISIBLE_DEVICES` names them."""
     type: str = ""
+    """The vendor and the model."""
     speed: float = 1
     memory: int = 0
     """Of each."""
+    gauge: _Gauge = field(default_factory=_Gauge, compare=False, repr=False)
 
     def utilization(self) -> float:
-        return 0
+        """Return their mean, from 0 to 1, as of the call before. This never waits."""
+        return self.gauge.read()
 
 
 def find_gpus(count: int | None, type: str | None, speed: float | None) -> Gpus:
     """The arguments are the operator's figures, which win over what is detected."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    listed = visible.split(",") if visible else [str(number) for number in range(count or 0)]
-    if len(listed) < (count or 0):
-        raise InvalidInput(f"CUDA_VISIBLE_DEVICES must list {count} GPU(s), and is {visible!r}")
-    return Gpus(tuple(listed[: count or 0]), type or "", speed or 1)
+    return offer([] if count == 0 else detect(), os.environ.get("CUDA_VISIBLE_DEVICES"), count, type, speed)
+
+
+def detect() -> list[Gpu]:
+    detectors: dict[str, Callable[[], Callable[[], Sequence[Gpu]]]] = {"NVIDIA": lambda: nvml.detect}
+    detectors |= {entry.name: entry.load for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)}
+    found: list[Gpu] = []
+    for name, load in detectors.items():
+        try:
+            gpus = list(load()())
+            if not all(isinstance(gpu, Gpu) for gpu in gpus):
+                raise TypeError("a detector must return a list of astraray_agent.gpus.Gpu")
+            found += gpus
+        except Exception as error:
+            log.warning("the %s detector failed, so its GPUs are not offered: %s", name, error)
+    return found
+
+
+def offer(found: Sequence[Gpu], visible: str | None, count: int | None, type: str | None, speed: float | None) -> Gpus:
+    """Return what a node offers of the GPUs that were found. They are all of one type."""
+    names = None if visible is None else [name.strip() for name in visible.split(",") if name.strip()]
+    usable = list(found) if names is None else _named(found, names)
+    gpus = _best_type(usable)[:count]
+    ids = [gpu.id for gpu in gpus]
+    if count is not None and count > len(gpus):
+        if names and len(names) < count:
+            raise InvalidInput(f"CUDA_VISIBLE_DEVICES must list {count} GPU(s), and is {visible!r}")
+        log.warning("offering %d GPU(s) as told, though drivers list %d of one type", count, len(gpus))
+        ids = (names or [str(number) for number in range(count)])[:count]
+    elif count is None and len(gpus) < len(usable):
+        others = ",".join(gpu.id for gpu in usable if gpu not in gpus)
+        log.warning("a node has one type of GPU; for the rest, run another agent with CUDA_VISIBLE_DEVICES=%s", others)
+    if not gpus:
+        return Gpus(tuple(ids), type or "", speed or speed_of(type or ""))
+    memory = min(gpu.memory for gpu in gpus)
+    return Gpus(tuple(ids), type or gpus[0].type, speed or gpus[0].speed, memory, _Gauge(gpus))
+
+
+def _named(found: Sequence[Gpu], names: Sequence[str]) -> list[Gpu]:
+    """As for CUDA, a name is a number or the start of an id, and the list ends at one that fits nothing."""
+    chosen: list[Gpu] = []
+    for name in names:
+        fitting = [gpu for gpu in found if (str(gpu.number) == name if name.isdigit() else gpu.id.startswith(name))]
+        if not fitting:
+            break
+        chosen += [gpu for gpu in fitting if gpu not in chosen]
+    return chosen
+
+
+def _best_type(gpus: Sequence[Gpu]) -> list[Gpu]:
+    groups = [[other for other in gpus if other.type == gpu.type] for gpu in gpus]
+    return max(groups, key=lambda group: sum(gpu.speed for gpu in group), default=[])

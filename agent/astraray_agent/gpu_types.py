@@ -1,0 +1,36 @@
+"""What a detector says of a GPU, and how fast each type is taken to be."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+_SPEEDS = {
+    **{"p4": 0.3, "p40": 0.5, "p100": 0.8, "t4": 1, "l4": 1.3, "a10": 1.9, "a10g": 1.9, "a40": 2.2, "v100": 2.3},
+    **{"3090": 2.5, "a30": 2.7, "l40": 2.7, "l40s": 3.9, "4090": 4, "a100": 5.3, "a800": 5.3, "h20": 5.3},
+    **{"h100": 12, "h800": 12, "h200": 15, "gh200": 15, "b200": 29, "gb200": 29},
+}
+"""Estimates beside a T4, midway between the ratios of float16 throughput and of memory bandwidth. None is measured."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str
+    """What an app finds in `CUDA_VISIBLE_DEVICES` when it holds this GPU."""
+    number: int
+    """As the vendor's tools count."""
+    vendor: str
+    model: str
+    memory: int
+    speed: float = 1
+    """Beside an NVIDIA T4."""
+    utilization: Callable[[], float] = field(default=lambda: 0, compare=False, repr=False)
+    """From 0 to 1. It is called on a thread of its own, so it may block."""
+
+    @property
+    def type(self) -> str:
+        return self.model if self.vendor.lower() in self.model.lower() else f"{self.vendor} {self.model}"
+
+
+def speed_of(type: str) -> float:
+    """Return 1 for a type that is not known."""
+    return next((_SPEEDS[word] for word in re.findall("[a-z0-9]+", type.lower()) if word in _SPEEDS), 1)

@@ -1,0 +1,1 @@
+"""Our own engines. Each imports its library only when it is used."""
