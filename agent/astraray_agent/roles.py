@@ -5,7 +5,7 @@ import json
 import logging
 import ssl
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -17,12 +17,21 @@ from astraray.errors import AstraRayError, DeployFailed, Unavailable
 from astraray.links import TICK
 from astraray.manifest import HEAD, Manifest, Shape
 from astraray.models.layout import unpack_model, unpacked_model
+from astraray.runtimes.activation import activation
 from astraray_agent.gpus import Gpus
 from astraray_agent.ray_node import RayNode, RaySpec, run_ray
 from astraray_agent.supplies import Supplies
 from astraray_proto.internal_pb2 import Assignment, ClaimReport
 
 log = logging.getLogger(__name__)
+
+
+class Workshop:
+    """A builder does one build at a time, while a few more wait."""
+
+    def __init__(self) -> None:
+        self.turn = asyncio.Lock()
+        self.places = asyncio.Semaphore(8)
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,7 @@ class Site:
     tls: ssl.SSLContext
     changed: Callable[[], None]
     """Have a report sent now."""
+    workshop: Workshop = field(default_factory=Workshop, kw_only=True)
 
 
 class Role:
@@ -69,12 +79,12 @@ class Role:
             if not self.stopping.is_set():
                 await self._live()
         except* DeployFailed as errors:
-            failure, app_fault = str(_first(errors)), True
+            failure, app_fault = str(first_error(errors)), True
         except* (AstraRayError, OSError) as errors:
-            failure = str(_first(errors))
+            failure = str(first_error(errors))
         except* Exception as errors:  # one claim's trouble must not take the node's others with it
             log.exception("%s failed", self.assignment.claim)
-            failure = f"the agent failed: {_first(errors)!r}"
+            failure = f"the agent failed: {first_error(errors)!r}"
         finally:
             failure = "" if self.stopping.is_set() else failure
             log.info("%s has ended%s", self.assignment.claim, failure and f": {failure}")
@@ -95,6 +105,7 @@ class Role:
         prefix = await self.site.supplies.runtime(told.runtime, self.say)
         await self.site.supplies.code(told.code, self.folder / "code", self.say)
         models = {name: str(await self._model(name, artifact)) for name, artifact in sorted(told.models.items())}
+        activated = await asyncio.to_thread(activation, prefix)
         head = await self.find_head()
         facts = {"APP": told.app, "VERSION": told.version, "CLUSTER": told.cluster, "NODE": self.site.node}
         facts |= {"CPUS": f"{shape.cpus:g}", "GPUS": f"{shape.gpus:g}", "ENGINES": self.folder / "engines"}
@@ -115,7 +126,7 @@ class Role:
             alone=not self.manifest.workers,
             head=head,
             shapes=[_ray_resources(self.manifest.shape(group)) for group in (HEAD, *self.manifest.workers)],
-            env=self.manifest.env | ours | {MODELS_VARIABLE: json.dumps(models)},
+            env=activated | self.manifest.env | ours | {MODELS_VARIABLE: json.dumps(models)},
         )
         self.say("starting Ray")
         async with run_ray(spec) as node, asyncio.TaskGroup() as tasks:
@@ -164,8 +175,8 @@ async def until(condition: Callable[[], object]) -> None:
         await asyncio.sleep(TICK / 10)
 
 
-def _first(errors: BaseException) -> BaseException:
-    return _first(errors.exceptions[0]) if isinstance(errors, BaseExceptionGroup) else errors
+def first_error(errors: BaseException) -> BaseException:
+    return first_error(errors.exceptions[0]) if isinstance(errors, BaseExceptionGroup) else errors
 
 
 def _ray_resources(shape: Shape) -> dict[str, float]:

@@ -1,91 +1,122 @@
 """From a folder to a version that serves."""
 
 import asyncio
-import tempfile
 import uuid
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Coroutine
+from concurrent.futures import CancelledError, Future
 from pathlib import Path
+from typing import Any, TypeVar
 
-from astraray import folders, tls
-from astraray.artifacts.packing import pack_folder, unpack_folder
+from astraray import tls
 from astraray.artifacts.shards import ShardStore
 from astraray.artifacts.transfer import Sources
 from astraray.control import Control
-from astraray.errors import DeadlineExceeded, DeployFailed, Unavailable
-from astraray.manifest import FILE, Manifest, parse_manifest, read_manifest
+from astraray.errors import DeadlineExceeded, DeployFailed, InvalidInput, Unavailable
+from astraray.models import PackedModel
+from astraray.preparing import Bundle, Destination, Preparation, client_shards, read_app
 from astraray.progress import Progress, Step
 from astraray.runtimes import Runtime, this_platform
-from astraray.runtimes.build import build_runtime
-from astraray.runtimes.preflight import check_entrypoint
-from astraray.runtimes.unpack import unpack_runtime
+from astraray.runtimes.builders import build_at
+from astraray.runtimes.recipe import Recipe
 from astraray.sizes import format_size
 from astraray.views import AppStatus, view
 from astraray_proto import api_pb2 as pb
 
-_CHECK_TIMEOUT = 30
+__all__ = ["Bundle", "check_manifest", "prepare", "prepare_for", "settle", "submit"]
 
-
-@dataclass(frozen=True)
-class Bundle:
-    """An app, packed and checked, in this machine's cache."""
-
-    text: str
-    manifest: Manifest
-    code: str
-    runtime: Runtime
-
-
-def _shards() -> ShardStore:
-    return ShardStore(folders.cache() / "shards")
+T = TypeVar("T")
 
 
 def prepare(folder: Path, check: bool, progress: Progress) -> Bundle:
-    """Do all that needs no fleet. This blocks."""
-    text = read_manifest(folder)
-    manifest, store, cache = parse_manifest(text), _shards(), folders.cache()
-    # The manifest travels by itself. Inside the code, a change of its scale would make a new version.
-    manifests = [path for path in folder.iterdir() if path.name.lower() == FILE]
-    code = pack_folder(folder, store, skip=[*manifests, folders.home(), cache])
-    progress(Step("code", f"packed {code.files} file{'s' * (code.files != 1)}, {format_size(code.size)}"))
-    runtime = build_runtime(folder, manifest.python_version, store, cache, progress)
-    made = "built" if runtime.built else "cached"
-    progress(Step("runtime", f"Python {runtime.python}, Ray {runtime.ray}, {format_size(runtime.size)} ({made})"))
-    if check:
-        progress(Step("check", f"importing {manifest.entrypoint}"))
-        python = unpack_runtime(runtime.artifact, store, cache) / "bin" / "python"
-        names = {"APP": manifest.name, "VERSION": "0", "CLUSTER": "check", "NODE": "check"}
-        env = manifest.env | {f"ASTRARAY_{name}": value for name, value in names.items()}
-        with tempfile.TemporaryDirectory(prefix="astraray-check-") as copy:
-            unpack_folder(code.artifact, store, Path(copy))
-            timeout = min(manifest.startup_timeout, _CHECK_TIMEOUT)
-            check_entrypoint(python, Path(copy), manifest.entrypoint, manifest.warmup, env, timeout)
-        progress(Step("check", f"{manifest.entrypoint} imports"))
-    return Bundle(text, manifest, code.artifact, runtime)
+    """Prepare an app for a fleet that is yet to start on this machine. This blocks."""
+    return Preparation(folder, Destination(), progress).run(check)
 
 
-async def check_manifest(control: Control, folder: Path) -> None:
+async def prepare_for(control: Control, folder: Path, check: bool, progress: Progress) -> Bundle:
+    """Prepare an app for a fleet's platforms, with its builders and the models that it already holds."""
+    fleet = _Fleet(control, folder, await check_manifest(control, folder), progress)
+    try:
+        return await asyncio.to_thread(lambda: Preparation(folder, fleet, fleet.progress).run(check))
+    finally:
+        fleet.leave()
+
+
+async def check_manifest(control: Control, folder: Path, platform: str = "") -> pb.CheckManifestReply:
     """Hear the fleet's objections before spending minutes on a runtime."""
-    text = read_manifest(folder)
-    parse_manifest(text)
-    await control.ask("CheckManifest", pb.CheckManifestRequest(manifest=text, platform=this_platform()))
+    request = pb.CheckManifestRequest(manifest=read_app(folder)[0], platform=platform or this_platform())
+    reply: pb.CheckManifestReply = await control.ask("CheckManifest", request)
+    return reply
+
+
+class _Fleet(Destination):
+    """Answers a preparation's thread from the event loop."""
+
+    def __init__(self, control: Control, folder: Path, terms: pb.CheckManifestReply, progress: Progress) -> None:
+        self._control, self._folder, self._terms, self._progress = control, folder, terms, progress
+        self._loop = asyncio.get_running_loop()
+        self._errand: Future[Any] = Future()
+        self._left = False
+
+    def leave(self) -> None:
+        """A thread cannot be cancelled, so it is stopped at its next step."""
+        self._left = True
+        self._errand.cancel()
+
+    def progress(self, step: Step) -> None:
+        if self._left:
+            raise CancelledError
+        self._progress(step)
+
+    def platform(self, shape: str, offered: str) -> str:
+        wanted = self._terms.platforms.get(shape, offered)
+        if offered in (wanted, this_platform()):
+            return wanted
+        # The fleet may have nodes of both platforms.
+        return self._wait(check_manifest(self._control, self._folder, offered)).platforms.get(shape, offered)
+
+    def find_model(self, pin: str) -> PackedModel | None:
+        found = self._wait(self._control.ask("FindModel", pb.FindModelRequest(pin=pin), patient=True))
+        return PackedModel(found.artifact, pin, found.size, in_fleet=True) if found.artifact else None
+
+    def build(self, shape: str, recipe: Recipe, store: ShardStore) -> Runtime:
+        if shape not in self._terms.builders:
+            raise InvalidInput(
+                f"the nodes are {recipe.platform} and this machine is {this_platform()}, and no such node is a "
+                f"builder. Start one with `astraray agent --builder`, or set runtime to a {recipe.platform} archive"
+            )
+        context = tls.client_context(self._control.credentials.ca)
+        builder = self._terms.builders[shape]
+        return self._wait(build_at(builder, self._terms.ticket, context, recipe, store, self._progress))
+
+    def _wait(self, errand: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(errand, self._loop)
+        self._errand = future
+        if self._left:
+            future.cancel()
+        return future.result()
 
 
 async def submit(control: Control, bundle: Bundle, progress: Progress) -> tuple[int, dict[str, int]]:
-    """Store the version. Return its number, and the bytes sent of its code and its runtime."""
-    runtime = bundle.runtime
+    """Store the version. Return its number, and the bytes sent of its code, its runtimes and any models."""
     request = pb.DeployRequest(
         command_id=uuid.uuid4().hex,
         manifest=bundle.text,
         code=bundle.code,
         runtimes={
-            "": pb.Runtime(artifact=runtime.artifact, python=runtime.python, ray=runtime.ray, platform=runtime.platform)
+            shape: pb.Runtime(artifact=each.artifact, python=each.python, ray=each.ray, platform=each.platform)
+            for shape, each in bundle.runtimes.items()
+        },
+        models={
+            name: pb.Model(artifact=each.artifact, pin=each.pin, size=each.size) for name, each in bundle.models.items()
         },
     )
-    sent: Counter[str] = Counter()
+    artifacts = {bundle.code: "code"} | {each.artifact: "runtime" for each in bundle.runtimes.values()}
+    artifacts |= {each.artifact: "models" for each in bundle.models.values() if not each.in_fleet}
+    sent = Counter(dict.fromkeys(["code", "runtime", *(["models"] if bundle.models else [])], 0))
     for tries_left in reversed(range(3)):
         try:
-            await _upload(control, {"code": bundle.code, "runtime": runtime.artifact}, sent, progress)
+            await _upload(control, artifacts, sent, progress)
             accepted = await control.ask("Deploy", request, patient=True, timeout=3600)
             break
         except Unavailable:  # the server that took the upload may have died with it
@@ -96,8 +127,8 @@ async def submit(control: Control, bundle: Bundle, progress: Progress) -> tuple[
 
 async def _upload(control: Control, artifacts: dict[str, str], sent: Counter[str], progress: Progress) -> None:
     server = (await control.ask("Describe", pb.DescribeRequest(), patient=True)).servers[0]
-    sources = Sources(_shards(), tls.client_context(control.credentials.ca), control.credentials.token)
-    for what, artifact in artifacts.items():
+    sources = Sources(client_shards(), tls.client_context(control.credentials.ca), control.credentials.token)
+    for artifact, what in artifacts.items():
 
         def count(done: int, total: int, what: str = what) -> None:
             progress(Step("upload", f"sending the {what}", done, total))
@@ -107,7 +138,7 @@ async def _upload(control: Control, artifacts: dict[str, str], sent: Counter[str
         except ConnectionError as error:
             raise Unavailable(f"cannot send the {what} to {server.shards}: {error}") from None
     amounts = [f"{format_size(size)} of {what}" if size else f"no {what}" for what, size in sent.items()]
-    progress(Step("upload", "sent " + " and ".join(amounts)))
+    progress(Step("upload", f"sent {', '.join(amounts[:-1])} and {amounts[-1]}"))
 
 
 async def settle(control: Control, app: str, version: int, timeout: float, progress: Progress) -> AppStatus:

@@ -37,12 +37,15 @@ class PackedCode:
     """Bytes as sent."""
 
 
-def pack_folder(folder: Path, store: ShardStore, *, skip: Iterable[Path] = ()) -> PackedCode:
+def pack_folder(
+    folder: Path, store: ShardStore, *, skip: Iterable[Path] = (), requirements: Iterable[Path] = ()
+) -> PackedCode:
+    """`requirements` are files to scrub as such, beside those that are named like one."""
     ignore_file = ".astrarayignore" if (folder / ".astrarayignore").is_file() else ".gitignore"
     entries = list(walk(folder, skip=[*skip, store.folder], ignore_file=ignore_file))
     # Large files go first, so that an edit to the code moves none of their shards.
     entries.sort(key=lambda entry: entry.size < SHARD_SIZE)
-    requirements = _requirements_files(folder, entries)
+    requirements = _requirements_files(folder, entries, requirements)
     writer = store.writer()
     with tarfile.open(fileobj=writer, mode="w|", format=tarfile.PAX_FORMAT, encoding="utf-8") as archive:
         for entry in entries:
@@ -56,7 +59,7 @@ def unpack_folder(artifact: str, store: ShardStore, target: Path) -> None:
         extract(stream, target, links=False)
 
 
-def _requirements_files(folder: Path, entries: Iterable[Entry]) -> set[Path]:
+def _requirements_files(folder: Path, entries: Iterable[Entry], given: Iterable[Path]) -> set[Path]:
     # An ignored requirements.txt is not among the entries, but the files that it includes may be.
     candidates = [*folder.iterdir(), *(entry.path for entry in entries)]
     named = [
@@ -64,7 +67,7 @@ def _requirements_files(folder: Path, entries: Iterable[Entry]) -> set[Path]:
         for path in candidates
         if any(fnmatch("/".join(path.parts[-1 - pattern.count("/") :]).lower(), pattern) for pattern in _REQUIREMENTS)
     ]
-    return {included for path in named for included in included_files(path, os.environ)}
+    return {included for path in (*named, *given) for included in included_files(path, os.environ)}
 
 
 def _add(archive: tarfile.TarFile, entry: Entry, *, is_requirements: bool) -> None:

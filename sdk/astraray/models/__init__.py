@@ -42,3 +42,5 @@ class PackedModel:
     artifact: str
     pin: str
     size: int
+    in_fleet: bool = False
+    """The fleet holds it, and this machine may not."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import urlsplit
 
 from blake3 import blake3
 
@@ -108,13 +108,12 @@ def _problem(model: Model) -> str:
 def _holds_credential(source: str, scheme: str) -> bool:
     try:
         parts = urlsplit(_VARIABLE.sub("", source))
+        # A password with a slash in it ends the host early, and what is left is no port.
+        _ = parts.port
     except ValueError:
         return True
-    # In hf://gpt2@main, what follows the @ is a revision.
-    user = parts.netloc.rpartition("@")[0].strip(":")
-    if user and (scheme != "hf" or ":" in user or user.startswith("hf_")):
+    # A user name alone is often a token. In hf://gpt2@main, though, it is a repository.
+    if parts.password or (parts.username and parts.password is None and (scheme != "hf" or "hf_" in parts.username)):
         return True
-    query = parse_qsl(parts.query, keep_blank_values=True)
-    if scheme not in WEB:
-        return bool(query)
-    return any((value or len(key) > 20) and key not in _HARMLESS_QUERIES for key, value in query)
+    fields = [each.partition("=") for each in parts.query.split("&") if each]
+    return not all(scheme in WEB and (key in _HARMLESS_QUERIES or (sign and not value)) for key, sign, value in fields)

@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -122,7 +123,7 @@ def _cut(address: Address, item: Item, store: ShardStore, record: Record[_Cut], 
             if len(cut.shards) % _SAVE_EVERY == 0:
                 record.write(cut)
             count(cut.size)
-    except (Unavailable, KeyboardInterrupt):
+    except (Unavailable, KeyboardInterrupt, CancelledError):
         record.write(cut)
         raise
     except BaseException:

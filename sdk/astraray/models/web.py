@@ -21,7 +21,11 @@ from astraray.models.layout import is_safe
 
 _TIMEOUT = 60
 # These differ each time that an address is signed, by S3, GCS, CloudFront or Azure, and say nothing of the content.
-_SIGNING = re.compile(r"x-(amz|goog)-.*|signature|expires|policy|.*(key|access|pair)-?id|token|sig|s[a-z]{1,4}", re.I)
+_SIGNING = re.compile(
+    r"x-(amz|goog)-.*|signature|expires|policy|(awsaccesskey|googleaccess|key-pair-)id|token"
+    r"|sig|s[eprtv]|spr|srt|ss|sk[estv]|sk[ot]id",
+    re.IGNORECASE,
+)
 
 
 def open_web(address: Address) -> Source:

@@ -11,6 +11,8 @@ OLDEST_RAY = "2.52"
 FIRST_UNSUPPORTED_RAY = "2.62"
 SUPPORTED_RAY = f">={OLDEST_RAY},<{FIRST_UNSUPPORTED_RAY}"
 OLDEST_PYTHON = (3, 10)
+ORIGINS = ("direct_url.json", "uv_cache.json", "uv_build.json")
+"""These, and conda-meta, say where a package came from. A private address may hold a token in any of its parts."""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """From an app's folder to its packed runtime, built once for each recipe."""
 
-import json
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import zstandard
@@ -17,40 +17,50 @@ from astraray import folders
 from astraray.artifacts.shards import SHARD_SIZE, ShardStore
 from astraray.errors import InvalidInput
 from astraray.progress import Progress, Step, silent
-from astraray.runtimes import Runtime, this_platform
+from astraray.runtimes import Runtime
 from astraray.runtimes.children import run_child
 from astraray.runtimes.conda import create_environment
 from astraray.runtimes.installer import install, installed
 from astraray.runtimes.locks import locked
 from astraray.runtimes.recipe import Recipe, cache_key, read_recipe
+from astraray.runtimes.records import Record
 from astraray.runtimes.versions import python_spec
 
 
 def build_runtime(folder: Path, python: str, store: ShardStore, cache: Path, progress: Progress = silent) -> Runtime:
     """Put the runtime for a folder's requirements.txt in the store, unless it is there already."""
-    cache = cache.absolute()
     recipe = read_recipe(folder, python, os.environ, skip=(cache, store.folder, folders.home()))
-    key = cache_key(recipe)
-    record = cache / "runtimes" / f"{key}.json"
-    if runtime := _recall(record, store):
+    return build_recipe(recipe, store, cache, progress)
+
+
+def build_recipe(recipe: Recipe, store: ShardStore, cache: Path, progress: Progress) -> Runtime:
+    make = partial(_build, recipe, store=store, cache=cache.absolute(), progress=progress)
+    return once(cache_key(recipe), store, cache, progress, make)
+
+
+def once(key: str, store: ShardStore, cache: Path, progress: Progress, make: Callable[[Path], Runtime]) -> Runtime:
+    """Return the runtime that was made for a key, or have it made now, in an empty folder."""
+    record = Record(cache / "runtimes" / f"{key}.json", Runtime)
+
+    def recall() -> Runtime | None:
+        runtime = record.read()
+        return runtime if runtime and store.holds(runtime.artifact) else None
+
+    if runtime := recall():
         return runtime
-    workshop = cache / "building" / key
+    workshop = cache.absolute() / "building" / key
     with locked(workshop, on_wait=lambda: progress(Step("runtime", "waiting for another build of this runtime"))):
-        if runtime := _recall(record, store):
+        if runtime := recall():
             return runtime
         with _scratch(workshop) as scratch:
-            runtime = _build(recipe, scratch, store, cache, progress)
+            runtime = make(scratch)
         # The record comes last, so that an interrupted build leaves nothing that a later one would use.
-        folders.write_private(record, json.dumps(asdict(replace(runtime, built=False))).encode())
+        record.write(replace(runtime, built=False))
     return runtime
 
 
-def _recall(record: Path, store: ShardStore) -> Runtime | None:
-    try:
-        runtime = Runtime(**json.loads(record.read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
-        return None
-    return runtime if store.holds(runtime.artifact) else None
+def compressor() -> zstandard.ZstdCompressor:
+    return zstandard.ZstdCompressor(level=3, threads=min(8, os.cpu_count() or 1))
 
 
 @contextmanager
@@ -70,8 +80,8 @@ def _scratch(workshop: Path) -> Iterator[Path]:
 
 def _build(recipe: Recipe, scratch: Path, store: ShardStore, cache: Path, progress: Progress) -> Runtime:
     prefix, tar = scratch / "env", scratch / "env.tar"
-    progress(Step("runtime", f"installing Python {recipe.python}"))
-    create_environment(prefix, [python_spec(recipe.python)], cache)
+    progress(Step("runtime", ", ".join([f"installing Python {recipe.python}", *recipe.conda])))
+    create_environment(prefix, [python_spec(recipe.python), *recipe.conda], cache)
     progress(Step("runtime", "installing Ray and the requirements" if recipe.app.packages else "installing Ray"))
     install(recipe, prefix, scratch, cache)
 
@@ -86,7 +96,7 @@ def _build(recipe: Recipe, scratch: Path, store: ShardStore, cache: Path, progre
     progress(Step("runtime", "packing"))
     _run([sys.executable, "-P", "-m", "astraray.runtimes.packer", prefix, tar])
     artifact, size = _compress(tar, store, progress)
-    return Runtime(artifact, python, installed(prefix)["ray"], this_platform(), size, built=True)
+    return Runtime(artifact, python, installed(prefix)["ray"], recipe.platform, size, built=True)
 
 
 def _run(command: list[str | Path]) -> str:
@@ -98,10 +108,10 @@ def _run(command: list[str | Path]) -> str:
 
 def _compress(tar: Path, store: ShardStore, progress: Progress) -> tuple[str, int]:
     writer, total = store.writer(), tar.stat().st_size
-    compressor = zstandard.ZstdCompressor(level=3, threads=min(8, os.cpu_count() or 1)).compressobj()
+    stream = compressor().compressobj()
     with tar.open("rb") as file:
         while chunk := file.read(16 * SHARD_SIZE):
-            writer.write(compressor.compress(chunk))
+            writer.write(stream.compress(chunk))
             progress(Step("runtime", "compressing", file.tell(), total))
-    writer.write(compressor.flush())
+    writer.write(stream.flush())
     return writer.finish(), writer.size

@@ -43,7 +43,9 @@ def install(recipe: Recipe, prefix: Path, scratch: Path, cache: Path) -> None:
 
     app, machine = recipe.app, recipe.machine
     packages = [*map(copied, app.packages)]
-    constraints = [*map(copied, app.constraints), *machine.constraints]
+    # conda-pack takes a conda package's files from its download, so one that uv had replaced would be half of each.
+    from_conda = [Requirement(name, specifier=f"=={version}") for name, version in installed(prefix).items()]
+    constraints = [*map(copied, app.constraints), *machine.constraints, *from_conda]
     options = merge_options(machine.options, app.options)
     try:
         # Ray goes last, so that the resolver gives up its newest version before it gives up the user's.
@@ -140,6 +142,8 @@ def explain(output: str, recipe: Recipe, options: Options) -> AstraRayError:
     if remote and re.search("not found in the package registry|there is no version of", cause):
         indexes = without_credentials(", ".join(remote), variables)
         notes.append(f"If the package should be on {indexes}, check the credentials: a refusal looks the same.")
+    if recipe.conda and "No solution found" in cause:
+        notes.append("A package that came from conda keeps its version. To change that, pin it in the key conda.")
     if re.search(r"(?<![\w-])ray(?![\w-])", cause):
         notes.append(f"AstraRay adds Ray to the requirements, and works with ray{SUPPORTED_RAY}.")
     return InvalidInput("\n".join([f"the requirements cannot be installed for Python {recipe.python}:", cause, *notes]))

@@ -32,8 +32,17 @@ def package_digest(path: Path, skip: Sequence[Path]) -> str:
 
 def links_digest(path: Path) -> str:
     """A hash of the archives that `--find-links` offers, from a folder or a page."""
+    return blake3(" ".join(map(_file_digest, offered_files(path))).encode()).hexdigest()
+
+
+def offered_files(path: Path) -> list[Path]:
     offered = sorted(file for file in path.iterdir() if file.name.endswith(ARCHIVES)) if path.is_dir() else [path]
-    return blake3(" ".join(_file_digest(file) for file in offered if file.is_file()).encode()).hexdigest()
+    return [file for file in offered if file.is_file()]
+
+
+def package_files(path: Path, skip: Sequence[Path]) -> dict[str, Path]:
+    """The files in a package's folder, or its archive, by name."""
+    return {entry.name: entry.path for entry in _files(path, skip)} if path.is_dir() else {path.name: path}
 
 
 def copy_package(path: Path, scratch: Path, skip: Sequence[Path]) -> Path:

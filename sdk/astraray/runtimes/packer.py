@@ -6,14 +6,14 @@ from pathlib import Path, PurePath
 
 from conda_pack import CondaEnv, File
 
-_ORIGINS = ("direct_url.json", "uv_cache.json", "uv_build.json")
+from astraray.runtimes import ORIGINS
+
 _COMMON_TERMINALS = ("xterm", "screen", "tmux", "linux", "vt100", "dumb")
 
 
 def belongs(name: str) -> bool:
     path = PurePath(name)
-    # These say where a package came from, and a private address may hold a token in any of its parts.
-    if path.parts[0] == "conda-meta" or (path.parent.suffix == ".dist-info" and path.name in _ORIGINS):
+    if path.parts[0] == "conda-meta" or (path.parent.suffix == ".dist-info" and path.name in ORIGINS):
         return False
     # The other terminals are a fifth of all the files, and unpacking costs time for each file.
     if path.is_relative_to("share/terminfo"):

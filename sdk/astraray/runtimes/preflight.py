@@ -14,10 +14,11 @@ _HERE = Path(__file__).absolute().parent
 
 def check_entrypoint(
     python: Path, code: Path, entrypoint: str, warmup: str, env: Mapping[str, str], timeout: float
-) -> None:
+) -> str | None:
     """Raise `InvalidInput` if the entry point is sure to fail. `env` is added to this process's variables.
 
-    An import that needs a cluster or the network, or that outlasts `timeout`, proves nothing and passes.
+    An import that needs a cluster or the network, or that outlasts `timeout`, proves nothing and passes. So does one
+    that asks for a model whose path in `env` is empty, and then that model's name is returned.
     """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "RAY_"))}
     with tempfile.TemporaryDirectory(prefix="astraray-check-") as scratch:
@@ -32,7 +33,7 @@ def check_entrypoint(
                 timeout=timeout,
             )
         except subprocess.TimeoutExpired:
-            return
+            return None
         if not verdict.exists():
             last_words = "\n".join(outcome.output.splitlines()[-20:])
             raise InvalidInput(
@@ -40,3 +41,5 @@ def check_entrypoint(
             )
         if problem := verdict.read_text(encoding="utf-8"):
             raise InvalidInput(problem)
+        wanted = verdict.with_suffix(".model")
+        return wanted.read_text(encoding="utf-8") if wanted.exists() else None

@@ -70,6 +70,19 @@ def keep_children_in_group(subprocess: Any) -> None:
     subprocess.Popen.__init__ = start
 
 
+def stop_at_absent_models(context: Any) -> None:
+    """The caller may fetch the model and run the check again."""
+    original = context.model_path
+
+    def model_path(name: str) -> Any:
+        if (path := original(name)) == Path():
+            Path(ARGUMENTS[0]).with_suffix(".model").write_text(name, encoding="utf-8")
+            cannot_tell()
+        return path
+
+    context.model_path = model_path
+
+
 class AfterImport:
     """Changes a module if the app imports it, and only then: Ray takes half a second to load."""
 
@@ -216,6 +229,7 @@ def main(verdict: str, entrypoint: str, warmup: str) -> None:
     sys.path.append(str(Path(verdict).parent))
     del sys.argv[1:]
     sys.meta_path[:0] = [AfterImport("ray", disarm_ray), AfterImport("subprocess", keep_children_in_group)]
+    sys.meta_path.insert(0, AfterImport("astraray.context", stop_at_absent_models))
     os.setsid = os.setpgrp = lambda: None
     sys.addaudithook(stop_at_the_network)
     check(entrypoint, warmup)

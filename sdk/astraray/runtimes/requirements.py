@@ -86,9 +86,9 @@ def find_requirements(folder: Path) -> Path | None:
         raise InvalidInput(f"cannot read {folder}: {error.strerror}") from None
 
 
-def read_requirements(folder: Path, environ: Mapping[str, str]) -> Requirements:
+def read_requirements(folder: Path, environ: Mapping[str, str], file: Path | None = None) -> Requirements:
     found = Requirements()
-    if file := find_requirements(folder):
+    if file := file or find_requirements(folder):
         read_file(file.absolute(), folder.absolute(), environ, found)
     return found
 

@@ -21,7 +21,7 @@ async def install(prefix: Path, downloads: Path, specs: list[str]) -> None:
         ["conda-forge"],
         specs,
         gateway=rattler.Gateway(cache_dir=downloads / "repodata", client=client),
-        virtual_packages=rattler.VirtualPackage.detect(),
+        virtual_packages=rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env()),
     )
     await rattler.install(records, prefix, cache_dir=downloads / "pkgs", client=client, show_progress=False)
 

@@ -22,18 +22,24 @@ def python_spec(python: str) -> str:
     return f"python {python}.*"
 
 
-def applies(requirement: Requirement, python: str) -> bool:
+def applies(requirement: Requirement, python: str, platform: str) -> bool:
     """Whether a requirement may hold in this runtime. What turns on an unknown patch release is left to uv."""
     if not requirement.marker:
         return True
     if python.count(".") == 1 and re.search("python_full_version|implementation_version", requirement.marker):
-        return any(applies(requirement, f"{python}.{patch}") for patch in range(40))
+        return any(applies(requirement, f"{python}.{patch}", platform) for patch in range(40))
     minor = ".".join(python.split(".")[:2])
     facts = {"python_version": minor, "python_full_version": python, "implementation_version": python}
     try:
-        return Marker(requirement.marker).evaluate(facts)
+        return Marker(requirement.marker).evaluate(facts | _platform_facts(platform))
     except (ValueError, KeyError) as error:
         raise InvalidInput(f"the marker {requirement.marker!r} in the requirements is not valid: {error}") from None
+
+
+def _platform_facts(platform: str) -> dict[str, str]:
+    system, _, machine = platform.partition("-")
+    name, machine = {"osx": "darwin"}.get(system, system), {"64": "x86_64"}.get(machine, machine)
+    return {"sys_platform": name, "platform_system": name.title(), "platform_machine": machine}
 
 
 def ray_requirement(requirements: Iterable[Requirement]) -> Requirement:

@@ -1,0 +1,108 @@
+"""The user's own conda-pack archive as a runtime: checked, and repacked in the one form that nodes read."""
+
+import bz2
+import gzip
+import io
+import lzma
+import stat
+import tarfile
+import time
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, cast
+
+import zstandard
+
+from astraray.artifacts.shards import SHARD_SIZE, ShardStore, name_of
+from astraray.errors import InvalidInput
+from astraray.progress import Progress, Step
+from astraray.runtimes import ORIGINS, Runtime
+from astraray.runtimes.build import compressor, once
+from astraray.runtimes.sources import stamp
+from astraray.runtimes.survey import HEAD, Survey
+
+_Entries = Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
+}
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zstandard.ZstdError, lzma.LZMAError, zlib.error, EOFError)
+_NO_ORIGIN = b'{"url": "file:///", "archive_info": {}}'
+
+
+def adopt_runtime(archive: Path, store: ShardStore, cache: Path, progress: Progress) -> Runtime:
+    """Put an archive in the store, unless that was done since it last changed."""
+    try:
+        if not archive.is_file():
+            raise InvalidInput("there is no such file; make it with `conda pack -n ENV -o FILE.tar.gz`")
+        seen = stamp(archive.stat()) or time.time_ns()
+        key = name_of(f"{archive.resolve()!a} {seen}".encode())[:32]
+        return once(key, store, cache, progress, lambda _: _repack(archive, store, progress))
+    except InvalidInput as error:
+        raise InvalidInput(f"the runtime {archive}: {error}") from None
+
+
+def _repack(archive: Path, store: ShardStore, progress: Progress) -> Runtime:
+    survey, writer, total, told = Survey(), store.writer(), archive.stat().st_size, -SHARD_SIZE
+    try:
+        with (
+            archive.open("rb") as file,
+            compressor().stream_writer(writer, closefd=False) as packed,
+            tarfile.open(fileobj=packed, mode="w|", format=tarfile.GNU_FORMAT, bufsize=2**16) as tar,
+        ):
+            for member, content in _entries(file):
+                _copy(member, content, survey, tar)
+                if file.tell() - told >= SHARD_SIZE:
+                    progress(Step("runtime", f"reading {archive.name}", told := file.tell(), total))
+    except (*_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise InvalidInput(f"{error.strerror}: {error.filename or store.folder}") from None
+        raise InvalidInput(f"it is damaged, or is not a tar or zip archive ({error})") from None
+    survey.conclude()
+    return Runtime(writer.finish(), survey.python, survey.ray, survey.platform, writer.size, built=True)
+
+
+def _copy(member: tarfile.TarInfo, content: IO[bytes] | None, survey: Survey, tar: tarfile.TarFile) -> None:
+    path = PurePosixPath(member.name)
+    if content and path.parent.suffix == ".dist-info" and path.name in ORIGINS:
+        # Emptied, not dropped: conda-unpack may have it on its list of files to mend.
+        content, member.size = io.BytesIO(_NO_ORIGIN), len(_NO_ORIGIN)
+    readable = io.BufferedReader(cast(io.RawIOBase, content)) if content else None
+    survey.note(member, readable.peek(HEAD) if readable else b"")
+    if path.parts[:1] != ("conda-meta",):
+        member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", int(member.mtime)
+        tar.addfile(member, readable)
+
+
+def _entries(file: IO[bytes]) -> _Entries:
+    start = file.read(8)
+    file.seek(0)
+    if start.startswith(b"PK\x03\x04"):
+        yield from _zip_entries(file)
+        return
+    stream = next((read(file) for magic, read in _DECOMPRESSORS.items() if start.startswith(magic)), file)
+    with tarfile.open(fileobj=stream, mode="r|", bufsize=2**16) as archive:
+        for member in archive:
+            yield member, archive.extractfile(member) if member.isfile() else None
+    # The checksum comes last.
+    while stream.read(SHARD_SIZE):
+        pass
+
+
+def _zip_entries(file: IO[bytes]) -> _Entries:
+    with zipfile.ZipFile(file) as archive:
+        for entry in archive.infolist():
+            member, mode = tarfile.TarInfo(entry.filename), entry.external_attr >> 16
+            member.mode = stat.S_IMODE(mode)
+            with archive.open(entry) as content:
+                if stat.S_ISLNK(mode):
+                    member.type, member.linkname = tarfile.SYMTYPE, content.read(4096).decode(errors="replace")
+                elif entry.is_dir():
+                    member.type = tarfile.DIRTYPE
+                else:
+                    member.size = entry.file_size
+                yield member, content if member.isfile() else None
