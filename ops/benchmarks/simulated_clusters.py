@@ -33,6 +33,10 @@ class Crash(Exception):
     """An entry point raises this to kill its host."""
 
 
+class ActorDied(ClusterLost):
+    """An entry point raises this to say that the app must be loaded again."""
+
+
 @dataclass(slots=True)
 class Visit:
     """One call of the entry point."""
@@ -85,7 +89,7 @@ class Host:
             return
         except (Exception, asyncio.CancelledError) as error:
             failure = error if isinstance(error, AstraRayError) else AppError(str(error), type=type(error).__name__)
-            answer, body = Raised(number, failure.to_dict()), b""
+            answer, body = Raised(number, failure.to_dict(), isinstance(error, ActorDied)), b""
         if self._running.pop(number, None):
             self._cluster.admission.on_host(answer, body)
 

@@ -5,7 +5,7 @@ import contextlib
 import functools
 
 from astraray.links import TICK
-from benchmarks.simulated_clusters import Crash, simulated_app
+from benchmarks.simulated_clusters import ActorDied, Crash, simulated_app
 from benchmarks.simulated_network import now, simulate
 
 RAMPED_UP = 6
@@ -26,11 +26,14 @@ class Obedient:
 
     def __init__(self):
         self.visits = []
+        self.actor_is_dead = False
         self.broken = set()
         """The clusters where everything raises at once."""
 
     async def __call__(self, visit):
         self.visits.append(visit)
+        if self.actor_is_dead:
+            raise ActorDied("the actor died")
         if visit.cluster.name in self.broken:
             raise OSError("the disk is gone")
         orders = [order or {} for order in (visit.value if isinstance(visit.value, list) else [visit.value])]

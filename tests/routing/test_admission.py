@@ -133,3 +133,14 @@ async def test_a_cluster_whose_worker_leaves_hands_its_queue_to_the_others():
         visit.cluster.admission.set_health("short")
         assert {reply.cluster for reply in await outcomes(waiting)} == {"B"}
         await asyncio.gather(blocker, other)
+
+
+@simulated
+async def test_a_host_whose_actor_died_is_replaced_once_its_other_requests_have_ended():
+    async with serving("A", "concurrency = 2") as app:
+        neighbour, visit = await running(app, {"seconds": 5})
+        app.entry.actor_is_dead = True
+        unlucky, _ = await running(app)
+        app.entry.actor_is_dead = False
+        assert [reply.attempts for reply in await outcomes([neighbour, unlucky])] == [1, 2]
+        assert visit.cluster.hosts_lost == 1

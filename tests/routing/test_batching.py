@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from astraray.errors import AppError, ClusterLost, Timeout
+from astraray_agent.serving import backlog
 from benchmarks.simulated_network import now
 from tests.routing.apps import outcomes, queued, running, serving, simulated, start
 
@@ -122,3 +123,21 @@ async def test_a_reply_of_the_wrong_shape_is_an_error_and_nobody_gets_anothers_i
     async with serving("A", BATCH, entry=entry) as app:
         results = await outcomes(start(app, item) for item in numbered(8))
     assert all(isinstance(result, AppError) and message in result.message for result in results)
+
+
+@simulated
+async def test_a_batch_is_no_larger_than_one_request_may_be(monkeypatch):
+    monkeypatch.setattr(backlog, "MAX_PACKED", 3500)
+    async with serving("A", BATCH) as app:
+        await outcomes(start(app, {"image": bytes(1000)}) for _ in range(7))
+    assert [len(visit.value) for visit in app.entry.visits] == [3, 3, 1]
+
+
+@simulated
+async def test_the_halves_of_a_failed_batch_are_not_moved_to_be_joined_again_elsewhere():
+    async with serving("A", BATCH) as app:
+        tasks = [start(app, item) for item in [{"then": "raise"}, *numbered(7)]]
+        await asyncio.sleep(1.1)
+        app.add_cluster("B")
+        await outcomes(tasks)
+    assert sorted(len(visit.value) for visit in app.entry.visits) == [1, 1, 2, 2, 4, 4, 8]

@@ -261,3 +261,38 @@ async def test_wrong_options_are_refused(options):
 def test_a_request_id_must_fit_in_a_header(given):
     with pytest.raises(InvalidInput):
         request_id_from(given)
+
+
+@simulated
+async def test_a_request_that_was_only_queued_behind_a_silence_gets_its_retry_back():
+    async with serving("A", "retries = 1") as app:
+        blocker, visit = await running(app, {"seconds": 10})
+        task = await queued(app)
+        visit.cluster.cut()
+        await asyncio.sleep(3)
+        visit.cluster.admission.close()
+        visit.cluster.cut(False)
+        await asyncio.sleep(0.1)
+        app.add_cluster("B", concurrency=2)
+        assert (await task).attempts == 1
+        await blocker
+
+
+@simulated
+async def test_a_request_that_begins_under_a_silent_worker_goes_to_the_next_cluster_too():
+    async with serving("A") as app:
+        app.clusters["A"].admission.set_health("doubtful")
+        app.clusters["A"].speed = 0.01
+        task, _ = await running(app)
+        app.add_cluster("B")
+        assert (await task).cluster == "B"
+
+
+@simulated
+async def test_a_retry_keeps_its_age_in_the_next_queue():
+    async with serving("AB") as app:
+        task, visit = await running(app, {"seconds": 5})
+        later = [await queued(app, {"seconds": 2}) for _ in range(5)]
+        visit.cluster.kill()
+        await outcomes([task, *later])
+    assert app.entry.visits[2].request_id == visit.request_id
