@@ -57,6 +57,10 @@ class Link(Generic[M]):
     def congested(self) -> bool:
         return bool(self._outbox) or self._writer.transport.get_write_buffer_size() > BUFFER
 
+    @property
+    def transport(self) -> asyncio.WriteTransport:
+        return self._writer.transport
+
     def peer_certificate(self) -> Any:
         return self._writer.get_extra_info("peercert")
 
