@@ -24,14 +24,13 @@ from dataclasses import asdict, dataclass, field
 from statistics import median
 
 from astraray.manifest import HEAD
-from astraray_control.nodes.transitions import GRACE
 from benchmarks import harness, network
 from benchmarks.bare_ray import time_first_task
 from benchmarks.faults import NODE_FAULTS, saturate
 from benchmarks.harness import Results, Target
 from benchmarks.load import Traffic, open_loop
 from benchmarks.report import note, print_table
-from benchmarks.spread_fleet import NODES, RATE, WORKER, SpreadFleet, spread_fleet
+from benchmarks.spread_fleet import GRACE, NODES, RATE, WORKER, SpreadFleet, spread_fleet
 from benchmarks.spread_serve import TUNINGS, SpreadServe, spread_serve
 from benchmarks.workspace import BenchmarkError, Workspace, until
 

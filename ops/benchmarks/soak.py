@@ -23,13 +23,12 @@ from random import Random
 import psutil
 
 from astraray.manifest import HEAD
-from astraray_control.nodes.transitions import GRACE
 from benchmarks import harness, network
 from benchmarks.faults import NODE_FAULTS
 from benchmarks.harness import Results, Target
 from benchmarks.load import open_loop
 from benchmarks.report import note, percentile, print_table
-from benchmarks.spread_fleet import CLUSTERS, NODES, RATE, WORKER, SpreadFleet, spread_fleet
+from benchmarks.spread_fleet import CLUSTERS, GRACE, NODES, RATE, WORKER, SpreadFleet, spread_fleet
 from benchmarks.workspace import BenchmarkError, Workspace, command_line, send
 
 TARGETS = {

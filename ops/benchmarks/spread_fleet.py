@@ -27,6 +27,8 @@ APP = "digest"
 WORKER = "worker"
 CLUSTERS = 2
 NODES = 2 * (CLUSTERS + 1)
+GRACE = 10
+"""The seconds of silence after which a fleet declares a node lost."""
 RATE = 20
 WORK_SECONDS = 0.12
 """Longer than the gap between one cluster's requests, so that a fault always finds some at work."""

@@ -20,6 +20,7 @@ _VIGILANT = {
     "RAY_SERVE_HAPROXY_OBSERVE_ERROR_LIMIT": "1",
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2",
     "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": "2",
+    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "15",  # with more, Serve uses an evicted replica until it is replaced
     "PEER_HEALTH_CHECK_SECONDS": "1",
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "1000",
