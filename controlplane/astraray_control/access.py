@@ -53,7 +53,7 @@ def by_identity(identity: str) -> Caller:
     """`identity` is the first name in a certificate that TLS has verified."""
     if node := tls.node_named(identity):
         return Caller(node, "node")
-    return Caller(identity, "server" if identity == tls.SERVER else "gateway")
+    return Caller(identity, {tls.SERVER: "server", tls.RELAY: "relay"}.get(identity, "gateway"))
 
 
 def by_certificate(context: Context) -> Caller:

@@ -6,79 +6,99 @@ import functools
 import heapq
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
 
 from astraray import tls
-from astraray.artifacts.shards import ShardStore
 from astraray.certificates import load_public_key, public_pem
-from astraray.errors import InvalidInput, PermissionDenied, Unavailable
-from astraray.manifest import check_name, parse_manifest
-from astraray.routing.tickets import issue_ticket
-from astraray_control import commands, history
+from astraray.errors import AstraRayError, InvalidInput, NotFound, PermissionDenied, Unavailable
+from astraray.manifest import Manifest, check_name, parse_manifest, suggest
+from astraray.routing.tickets import BUILDERS, issue_ticket
+from astraray_control import audit, commands, fitting, history
 from astraray_control.access import Context, caller
-from astraray_control.depot.copies import Copies
+from astraray_control.depot.depot import Depot
 from astraray_control.keys import Keys
 from astraray_control.ledger import Ledger
-from astraray_control.model.apps import App, Runtime, app_topic
+from astraray_control.model.apps import App, Model, Runtime, Version, app_topic
 from astraray_control.model.clusters import Cluster
 from astraray_control.model.fleet import Server, Token
-from astraray_control.model.nodes import Node
 from astraray_control.news import Newsroom
+from astraray_control.nodes.transitions import check_node_name
+from astraray_control.peers import PAGE
+from astraray_control.pools import Pools
 from astraray_control.presence import Presence
-from astraray_control.routes import TICKET_RENEWAL, TableBuilder
-from astraray_control.scheduling.placement import check_fit
-from astraray_control.scheduling.plan import Scene
-from astraray_control.status import app_status, node_status
+from astraray_control.routes import TableBuilder
+from astraray_control.scheduling.scheduler import Schedulers
+from astraray_control.status import CLUSTERS_SHOWN, app_status
 from astraray_control.store.commits import Step
 from astraray_proto import api_pb2 as pb
 from astraray_proto import api_pb2_grpc
+from astraray_proto.internal_pb2 import DrainFor, FitRequest
 
-_FOR_ADMINS = """Describe CheckManifest PutArtifact Deploy Rollback Scale Delete Drain GetApp ListApps ListNodes
-    ListEvents Verify"""
+_FOR_ADMINS = """Describe CheckManifest PutArtifact FindModel Deploy Rollback Scale Delete Drain GetApp ListApps
+    ListNodes CountNodes ListEvents Verify"""
 RULES = {
     **dict.fromkeys(_FOR_ADMINS.split(), ("admin",)),
-    "Join": ("node", "gateway"),
+    "Join": ("node", "gateway", "relay"),
     "WatchRoutes": ("admin", "gateway"),
 }
-_PAGE = 1000
-_HOST = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?(\.[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?){0,7}")
+_NODE_STATES = ("ready", "suspect", "draining", "lost")
 
 
+@dataclass
 class Api(api_pb2_grpc.FleetServicer):
-    def __init__(
-        self, ledger: Ledger, presence: Presence, news: Newsroom, copies: Copies, shards: ShardStore, keys: Keys
-    ) -> None:
-        self._ledger = ledger
-        self._world = ledger.world
-        self._presence = presence
-        self._news = news
-        self._copies = copies
-        self._shards = shards
-        self._keys = keys
+    _ledger: Ledger
+    _presence: Presence
+    _news: Newsroom
+    _pools: Pools
+    _schedulers: Schedulers
+    _depot: Depot
+    _keys: Keys
+
+    def __post_init__(self) -> None:
+        self._world = self._ledger.world
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.Description:
-        return pb.Description(servers=self._presence.directory())
+        tried, lost = self._schedulers.tried, self._schedulers.lost
+        return pb.Description(servers=self._presence.directory(), claims_tried=tried, claims_lost=lost)
 
     async def CheckManifest(self, request: pb.CheckManifestRequest, context: Context) -> pb.CheckManifestReply:
-        check_fit(self._world.pool[Node].values(), parse_manifest(request.manifest), request.platform)
-        return pb.CheckManifestReply()
+        reply = await self._fit(parse_manifest(request.manifest), request.platform, {})
+        reply.ticket = issue_ticket(self._keys.ticket, BUILDERS) if reply.builders else ""
+        return reply
+
+    async def _fit(self, manifest: Manifest, preferred: str, platforms: Mapping[str, str]) -> pb.CheckManifestReply:
+        allowed = fitting.pools_for(manifest, self._pools.names())
+        request = FitRequest(manifest=msgspec.json.encode(manifest), preferred=preferred, platforms=platforms)
+        return fitting.settle_fit(manifest, preferred, allowed, await self._pools.ask("Fit", request))
+
+    async def FindModel(self, request: pb.FindModelRequest, context: Context) -> pb.Model:
+        models = (model for version in self._world.root[Version].values() for model in version.models.values())
+        found = next((model for model in models if model.pin and model.pin == request.pin), None)
+        return pb.Model(artifact=found.artifact, pin=found.pin, size=found.size) if found else pb.Model()
 
     async def PutArtifact(self, parts: AsyncIterator[pb.ArtifactPart], context: Context) -> pb.Artifact:
-        writer = self._shards.writer()
+        writer = self._depot.shards.writer()
         async for part in parts:
             await asyncio.to_thread(writer.write, part.data)
         return pb.Artifact(id=await asyncio.to_thread(writer.finish))
 
     async def Deploy(self, request: pb.DeployRequest, context: Context) -> pb.Accepted:
-        manifest, told = parse_manifest(request.manifest), request.runtimes[""]
-        runtime = Runtime(told.artifact, told.python[:40], told.ray[:40], told.platform[:40])
-        check_fit(self._world.pool[Node].values(), manifest, runtime.platform)
-        await self._copies.secure([request.code, runtime.artifact])
-        return await self._command(
-            manifest.name,
-            request.command_id,
-            lambda id: commands.deploy(self._world, manifest, request.code, runtime, id),
-        )
+        manifest = parse_manifest(request.manifest)
+        if set(request.runtimes) != set(manifest.variants()) or set(request.models) != set(manifest.models):
+            raise InvalidInput(
+                'give one runtime for each of the manifest\'s shapes (or for ""), and each of its models'
+            )
+        told = ((shape, request.runtimes[shape]) for shape in manifest.variants())
+        runtimes = {shape: Runtime(it.artifact, it.python[:40], it.ray[:40], it.platform[:40]) for shape, it in told}
+        models = {name: Model(it.artifact, it.pin[:2000], it.size) for name, it in sorted(request.models.items())}
+        await self._fit(manifest, "", {shape: runtime.platform for shape, runtime in runtimes.items()})
+        await self._depot.copies.secure(Version("", 0, manifest, request.code, runtimes, models).artifacts())
+        decide = functools.partial(commands.deploy, self._world, manifest, request.code, runtimes, models)
+        return await self._command(manifest.name, request.command_id, decide)
 
     async def Rollback(self, request: pb.RollbackRequest, context: Context) -> pb.Accepted:
         decide = functools.partial(commands.rollback, self._world, request.app)
@@ -107,62 +127,100 @@ class Api(api_pb2_grpc.FleetServicer):
         return pb.Accepted(version=dict(app().commands).get(id, app().version))
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.Node:
-        name = request.node[:256]
-        await self._ledger.pool.refresh(Node, name)
-        await self._ledger.pool.execute(lambda: commands.drain(self._world, name, not request.undo), caller.get().name)
-        return node_status(self._world.pool[Node][name], self._world.pool.pool, self._news.silent())
+        replies = list((await self._pools.ask("Drain", DrainFor(drain=request, by=caller.get().name))).values())
+        # The pool that knows the node answers. Failing that, one that could not look matters most.
+        reply = min(replies, key=lambda reply: (isinstance(reply, AstraRayError), isinstance(reply, NotFound)))
+        if isinstance(reply, AstraRayError):
+            raise reply
+        assert isinstance(reply, pb.Node)
+        return reply
 
     async def GetApp(self, request: pb.GetAppRequest, context: Context) -> pb.AppStatus:
         await self._freshen(request.app)
-        app = commands.find_app(self._world, request.app)
-        return app_status(self._scene(app), self._news.demand(app.name), self._news.claims())
+        status = self._status(commands.find_app(self._world, request.app))
+        if not request.brief:
+            up = [share.pool for share in status.pools if share.up or share.pool == self._presence.me.pool]
+            clusters = [
+                it for reply in _answers(await self._pools.ask("GetClusters", request, up)) for it in reply.clusters
+            ]
+            shown = heapq.nsmallest(CLUSTERS_SHOWN, clusters, key=lambda cluster: cluster.state == "ready")
+            status.clusters.extend(sorted(shown, key=lambda it: (-it.version, [m.node for m in it.members[:1]], it.id)))
+        return status
 
     async def _freshen(self, app: str) -> None:
         """See other servers' writes. Without etcd, the last state that we saw is still the truth."""
-        if self._presence.healthy:
+        if self._presence.in_root.healthy:
             with contextlib.suppress(Unavailable):
                 await self._ledger.root.refresh(App, app[:256])
 
-    def _scene(self, app: App) -> Scene:
-        return Scene(self._world, app, self._news.silent(), time.time())
+    def _status(self, app: App) -> pb.AppStatus:
+        version = self._world.version(app.name, app.version)
+        return app_status(app, version, self._news.pools(app), self._news.demand(app.name))
 
     async def ListApps(self, request: pb.ListRequest, context: Context) -> pb.AppList:
         apps = self._world.root[App]
-        return pb.AppList(
-            apps=[app_status(self._scene(apps[name]), self._news.demand(name), None) for name in _page(apps, request)]
-        )
+        names = heapq.nsmallest(min(request.limit or PAGE, PAGE), (name for name in apps if name > request.after))
+        return pb.AppList(apps=[self._status(apps[name]) for name in names])
 
     async def ListNodes(self, request: pb.ListRequest, context: Context) -> pb.NodeList:
-        pool, silent = self._world.pool, self._news.silent()
-        return pb.NodeList(
-            nodes=[node_status(pool[Node][name], pool.pool, silent) for name in _page(pool[Node], request)]
-        )
+        pools = self._pools.names()
+        if request.pool and request.pool not in pools:
+            raise NotFound(f"there is no pool {request.pool[:60]!r}{suggest(request.pool, pools)}")
+        if request.state not in ("", *_NODE_STATES):
+            raise InvalidInput(f"a node's state is one of {', '.join(_NODE_STATES)}, not {request.state[:40]!r}")
+        replies = await self._pools.ask("ListNodes", request, [request.pool] if request.pool else pools)
+        nodes = (node for reply in _answers(replies, needed=bool(request.pool)) for node in reply.nodes)
+        return pb.NodeList(nodes=heapq.nsmallest(min(request.limit or PAGE, PAGE), nodes, key=lambda node: node.name))
+
+    async def CountNodes(self, request: pb.CountNodesRequest, context: Context) -> pb.NodeTotals:
+        counted = pb.NodeTotals()
+        for pool, reply in (await self._pools.ask("CountNodes", request)).items():
+            unknown = [pb.NodeTotal(pool=pool, state="unknown")]
+            counted.totals.extend(unknown if isinstance(reply, AstraRayError) else reply.totals)
+        return counted
 
     async def ListEvents(self, request: pb.ListEventsRequest, context: Context) -> pb.EventList:
         if request.app:
             check_name("app name", request.app)
-        limit = min(request.limit or 100, _PAGE)
-        events = await history.list_events(self._ledger.etcd, request.app, limit, request.before)
-        if request.app and not events and not request.before:
+        request.limit, cursors = min(request.limit or 100, PAGE), history.cursors_in(request.page)
+        root = await history.latest_events(self._ledger.root, request.app, request.limit, cursors.get(""))
+        pools = [reply.events for reply in _answers(await self._pools.ask("ListEvents", request, timeout=20))]
+        page = history.merge([root, *pools], request.limit, cursors)
+        if request.app and not page.events and not request.page:
             commands.find_app(self._world, request.app)
-        return pb.EventList(events=events)
+        return page
 
     async def Verify(self, request: pb.VerifyRequest, context: Context) -> pb.Verification:
-        return await history.verify(self._ledger.etcd)
+        whole = await audit.verify(self._ledger.etcd, "~none")
+        for pool, reply in (await self._pools.ask("Verify", request, timeout=3600)).items():
+            if isinstance(reply, AstraRayError):
+                reply = pb.Verification(problems=[f"pool {pool} was not checked: {reply}"])
+            whole.events, whole.keys = whole.events + reply.events, whole.keys + reply.keys
+            whole.problems[:] = list(dict.fromkeys([*whole.problems, *reply.problems]))[: audit.MAX_PROBLEMS]
+        return whole
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinReply:
-        if (caller.get().role == "node") != bool(request.node):
+        role = caller.get().role
+        if (role == "node") != bool(request.node):
             raise PermissionDenied("an agent joins with node.json, and a gateway with gateway.json")
-        if request.node and not _HOST.fullmatch(request.node):
-            raise InvalidInput(f"node name {request.node[:80]!r} must be like a host name: a-z, 0-9, '-' and '.'")
+        if request.node:
+            check_node_name(request.node)
         for host in request.hosts:
             if not re.fullmatch(r"[A-Za-z0-9.:-]{1,253}", host) or host.lower().rstrip(".").endswith(".astraray"):
                 raise InvalidInput(f"{host[:80]!r} cannot be a gateway's host")
-        names = [tls.node_identity(request.node)] if request.node else [tls.GATEWAY, *request.hosts]
+        if not (servers := self._presence.directory(request.pool)):
+            pools = self._pools.names()
+            hint = suggest(request.pool, pools) or f"; the pools are {', '.join(pools)}"
+            raise (Unavailable if request.pool in pools else NotFound)(
+                f"no server keeps the pool {request.pool[:60]!r}{hint}"
+            )
+        names = {"node": [tls.node_identity(request.node)], "relay": [tls.RELAY]}.get(
+            role, [tls.GATEWAY, *request.hosts]
+        )
         return pb.JoinReply(
             certificate=self._keys.fleet.sign(load_public_key(request.public_key), names),
             ticket_key=public_pem(self._keys.ticket),
-            servers=self._presence.directory(),
+            servers=servers,
         )
 
     async def WatchRoutes(
@@ -176,11 +234,9 @@ class Api(api_pb2_grpc.FleetServicer):
             commands.find_app(self._world, first.app)
         elif caller.get().role != "gateway":
             raise PermissionDenied("only a gateway may watch all apps")
-        builder = TableBuilder(first.app, first.subset, first.seed, functools.partial(issue_ticket, self._keys.ticket))
+        builder = TableBuilder(first, functools.partial(issue_ticket, self._keys.ticket))
         topics = [app_topic(first.app)] if first.app else [App.kind, Cluster.kind, Token.kind]
         mirror, waiting = self._ledger.mirror, self._news.waiting
-        if not mirror.synced.is_set():
-            raise Unavailable("this server has lost etcd, so its routes may be out of date")
 
         async def listen() -> None:
             waiting[builder] = first.waiting
@@ -191,17 +247,27 @@ class Api(api_pb2_grpc.FleetServicer):
         try:
             with mirror.watching(Server.kind, *topics) as changed:
                 while True:
-                    await mirror.next(changed, TICKET_RENEWAL / 4)
+                    changed.clear()
                     start = time.monotonic()
-                    update = builder.update(self._world, mirror.revision)
+                    update = builder.update(self._world, mirror.revision, self._pools.positions())
                     cost = time.monotonic() - start
                     if update:
                         yield update
-                    await asyncio.sleep(10 * cost)  # a huge app's churn takes at most a tenth of our time
+                    await asyncio.sleep(20 * cost)  # a huge app's churn takes at most a twentieth of our time
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(5):
+                            await changed.wait()
+                    # What we last knew is worth having, but another server may know more.
+                    if not self._presence.in_pool.healthy and not changed.is_set() and self._presence.others():
+                        raise Unavailable("this server has lost etcd, so its routes may be out of date")
         finally:
             listening.cancel()
             waiting.pop(builder, None)
 
 
-def _page(names: Iterable[str], request: pb.ListRequest) -> list[str]:
-    return heapq.nsmallest(min(request.limit or _PAGE, _PAGE), (name for name in names if name > request.after))
+def _answers(replies: Mapping[str, Any], *, needed: bool = False) -> list[Any]:
+    """A pool that is away hides nothing of the others."""
+    for reply in replies.values():
+        if isinstance(reply, AstraRayError) and (needed or not isinstance(reply, Unavailable)):
+            raise reply
+    return [reply for reply in replies.values() if not isinstance(reply, AstraRayError)]

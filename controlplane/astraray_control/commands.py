@@ -10,6 +10,7 @@ from astraray_control.model.apps import (
     App,
     Deleted,
     Deployed,
+    Model,
     RolledBack,
     Runtime,
     Scaled,
@@ -18,7 +19,6 @@ from astraray_control.model.apps import (
     VersionCreated,
     version_id,
 )
-from astraray_control.model.fleet import DEFAULT_POOL
 from astraray_control.model.nodes import Node, NodeDrained
 from astraray_control.model.stores import World
 from astraray_control.store.state import Change
@@ -32,12 +32,14 @@ def find_app(world: World, name: str) -> App:
     raise NotFound(f"there is no app {name[:60]!r}{hint}")
 
 
-def deploy(world: World, manifest: Manifest, code: str, runtime: Runtime, command: str) -> list[Change]:
+def deploy(
+    world: World, manifest: Manifest, code: str, runtimes: dict[str, Runtime], models: dict[str, Model], command: str
+) -> list[Change]:
     name = manifest.name
     app = world.root[App].get(name) or App(name)
     current = world.version(name, app.version)
-    version = Version(name, app.latest + 1, replace(manifest, scale=Scale(), rollout=Rollout()), code, runtime)
-    counts = {group: shape.count for group, shape in current.manifest.workers.items()} if current else {}
+    version = Version(name, app.latest + 1, replace(manifest, scale=Scale(), rollout=Rollout()), code, runtimes, models)
+    counts, before = _declared_counts(manifest), _declared_counts(current.manifest) if current else {}
     sizing = replace(
         app.sizing,
         declared=manifest.scale,
@@ -45,26 +47,39 @@ def deploy(world: World, manifest: Manifest, code: str, runtime: Runtime, comman
         workers={
             group: count
             for group, count in app.sizing.workers.items()
-            if group in manifest.workers and manifest.workers[group].count == counts.get(group)
+            if group in counts and counts[group] == before.get(group)
         },
     )
-    if current and (current.manifest, current.code, current.runtime) == (version.manifest, code, runtime):
-        sizing = allot(sizing, sizing.clusters)
+    if current and _content(current) == _content(version):
+        sizing = resize(sizing, sizing.clusters)
         if (sizing, manifest.rollout) == (app.sizing, app.rollout) and not app.failure:
             return []
         again = Deployed(name, app.version, sizing, manifest.rollout, command)
         return [Change(name, again, f"version {app.version} was deployed again, with {sizing.clusters} cluster(s)")]
     # An app that may idle at zero still needs one cluster, to show that the version works.
-    deployed = Deployed(name, version.number, allot(sizing, max(sizing.clusters, 1)), manifest.rollout, command)
+    deployed = Deployed(name, version.number, resize(sizing, max(sizing.clusters, 1)), manifest.rollout, command)
     return [
-        Change(version_id(name, version.number), VersionCreated(version), f"code {code[:12]}, Ray {runtime.ray}"),
+        Change(version_id(name, version.number), VersionCreated(version), f"code {code[:12]}, {len(models)} model(s)"),
         Change(name, deployed, f"version {version.number} was deployed"),
     ]
 
 
-def allot(sizing: Sizing, clusters: int) -> Sizing:
+def _content(version: Version) -> tuple[object, ...]:
+    return version.manifest, list(version.manifest.shapes), version.code, version.runtimes, version.models
+
+
+def _declared_counts(manifest: Manifest) -> dict[str, list[int]]:
+    """For each worker group, its count in each shape that has it."""
+    counts: dict[str, list[int]] = {}
+    for variant in manifest.variants().values():
+        for name, group in variant.workers.items():
+            counts.setdefault(name, []).append(group.count)
+    return counts
+
+
+def resize(sizing: Sizing, clusters: int) -> Sizing:
     low, high = sizing.scale.bounds
-    return replace(sizing, allotments={DEFAULT_POOL: min(max(clusters, low), high)})
+    return replace(sizing, clusters=min(max(clusters, low), high))
 
 
 def rollback(world: World, name: str, command: str) -> list[Change]:
@@ -82,7 +97,7 @@ def scale(
     version = world.version(name, app.version)
     if version is None:
         raise InvalidInput(f"{name} has no version to scale; deploy one")
-    groups = list(version.manifest.workers)
+    groups = list(_declared_counts(version.manifest))
     for group, count in workers.items():
         if group not in groups:
             hint = suggest(group, groups) or f"; it has {', '.join(groups) or 'none'}"
@@ -97,7 +112,7 @@ def scale(
     if new_high > MAX_CLUSTERS:
         raise InvalidInput(f"{new_high} clusters is over the limit of {MAX_CLUSTERS:,}")
     bounds = Scale(None, new_low, new_high, app.sizing.scale.down_after)
-    sizing = allot(replace(app.sizing, scale=bounds, workers={**app.sizing.workers, **workers}), app.sizing.clusters)
+    sizing = resize(replace(app.sizing, scale=bounds, workers={**app.sizing.workers, **workers}), app.sizing.clusters)
     figures = [f"clusters={new_low}" if new_low == new_high else f"clusters={new_low}..{new_high}"]
     figures += [f"{group}={count}" for group, count in workers.items()]
     return [Change(name, Scaled(sizing, command), f"scaled to {', '.join(figures)}")]

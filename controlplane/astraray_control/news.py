@@ -1,76 +1,160 @@
-"""What never reaches etcd: who is silent, and how busy the apps are. Servers tell each other."""
+"""What never reaches etcd: who is silent, how busy the apps are, and how they fare in each pool.
+
+Every server tells every other what has changed of its own part.
+"""
 
 import asyncio
 import itertools
+import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
 
 import grpc
 
 from astraray.channels import Channels
 from astraray.links import TICK
-from astraray_control.model.nodes import app_of
+from astraray_control.ledger import Ledger
+from astraray_control.model.apps import App
 from astraray_control.presence import Presence
-from astraray_proto import internal_pb2, internal_pb2_grpc
+from astraray_control.scheduling.allotting import PoolView
+from astraray_proto import internal_pb2_grpc
+from astraray_proto.internal_pb2 import News, Summary, WatchNewsRequest
 
-_CLAIMS_TOLD = 1000
+SUMMARIES = "summaries"
+"""The topic that is woken when one changes."""
+
+
+@dataclass
+class _Heard:
+    pool: str = ""
+    healthy: bool = False
+    silent: set[str] = field(default_factory=set)
+    demand: Mapping[str, float] = field(default_factory=dict)
 
 
 class Newsroom:
-    def __init__(self, presence: Presence, peers: Channels) -> None:
+    def __init__(self, ledger: Ledger, presence: Presence, peers: Channels) -> None:
+        self._ledger = ledger
         self._presence = presence
         self._peers = peers
-        self._heard: dict[str, internal_pb2.News] = {}
-        self.silent_here: set[str] = set()
-        """Of the nodes that this server answers for."""
-        self.reports: dict[str, internal_pb2.Report] = {}
-        """The latest of each node that is connected here."""
+        self._heard: dict[str, _Heard] = {}
+        self._own_demand: dict[str, float] = {}
+        self._summaries: dict[str, dict[str, Summary]] = defaultdict(dict)
+        self._away_since: dict[str, float] = {}
+        self._silent: set[str] | None = None
+        self._silent_here: frozenset[str] = frozenset()
+        self.own_summaries: dict[str, Summary] = {}
+        """Of the apps that this server schedules."""
+        self.loads: dict[str, Mapping[str, float]] = {}
+        """For each node here that has any, its demand by app."""
         self.waiting: dict[object, Mapping[str, int]] = {}
         """For each router that is connected here, its requests that no cluster has taken."""
-        self.own = internal_pb2.News()
+        ledger.world.root.observe(App, self._on_app)
 
     def silent(self) -> set[str]:
-        return self.silent_here.union(*(news.silent_nodes for news in self._heard.values()))
+        """In this pool."""
+        if self._silent is None:
+            self._silent = set(self._silent_here).union(*(heard.silent for heard in self._heard.values()))
+        return self._silent
+
+    def set_silent(self, nodes: frozenset[str]) -> None:
+        """Of those that this server answers for."""
+        if nodes != self._silent_here:
+            self._silent_here, self._silent = nodes, None
 
     def demand(self, app: str) -> float:
-        return sum(news.demand.get(app, 0.0) for news in (self.own, *self._heard.values()))
+        return self._own_demand.get(app, 0) + sum(heard.demand.get(app, 0) for heard in self._heard.values())
 
-    def claims(self) -> dict[str, internal_pb2.ClaimReport]:
-        told = [*self._heard.values(), *self.reports.values()]
-        return {claim.claim: claim for source in told for claim in source.claims}  # type: ignore[attr-defined]
+    def all_mates_are_ailing(self) -> bool:
+        """Whether no other server of this pool could do better by an agent than one that has lost etcd."""
+        heard = [self._heard.get(server.nodes) for server in self._presence.mates()]
+        return all(it and not it.healthy for it in heard)
+
+    def publish(self, summary: Summary) -> None:
+        if summary != self.own_summaries.get(summary.app):
+            self.own_summaries[summary.app] = summary
+            self._file(self._presence.me.pool, summary)
+
+    def pools(self, app: App) -> dict[str, PoolView]:
+        """Every pool that has a server, or has had a part of the app."""
+        me, now = self._presence.me, time.monotonic()
+        up = {heard.pool for heard in self._heard.values() if heard.healthy}
+        up |= {me.pool} if self._presence.in_pool.healthy else set()
+        views = {}
+        for pool in sorted({me.pool, *(server.pool for server in self._presence.others()), *app.allotments}):
+            if pool in up:
+                self._away_since.pop(pool, None)
+            away = 0 if pool in up else now - self._away_since.setdefault(pool, now - TICK)
+            views[pool] = PoolView(self._summaries.get(app.name, {}).get(pool), away)
+        return views
 
     async def run(self) -> None:
         listening: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
             while True:
-                self.own = self._gather()
-                addresses = {server.nodes for server in self._presence.others()}
+                self._own_demand = self._gather()
+                addresses = {server.nodes for server in (*self._presence.others(), *self._presence.mates())}
                 for address in listening.keys() - addresses:
                     listening.pop(address).cancel()
                 for address in addresses - listening.keys():
                     listening[address] = tasks.create_task(self._listen(address))
                 await asyncio.sleep(TICK)
 
-    def _gather(self) -> internal_pb2.News:
-        claims = [
-            claim for node, report in self.reports.items() if node not in self.silent_here for claim in report.claims
-        ]
+    async def tell(self, pool: str) -> AsyncIterator[News]:
+        """Yield what changes here, for a server of `pool`."""
+        me, last, silent = self._presence.me, None, frozenset[str]()
+        summaries: dict[str, Summary] = {}
+        while True:
+            healthy = self._presence.in_pool.healthy
+            news = News(pool=me.pool, healthy=healthy, demand=self._own_demand)
+            news.summaries.extend(it for app, it in self.own_summaries.items() if summaries.get(app) is not it)
+            summaries = dict(self.own_summaries)
+            if pool == me.pool and silent is not self._silent_here:
+                news.fell_silent.extend(self._silent_here - silent)
+                news.not_silent.extend(silent - self._silent_here)
+                silent = self._silent_here
+            if news.summaries or news.fell_silent or news.not_silent or (healthy, self._own_demand) != last:
+                last = healthy, self._own_demand
+                yield news
+            await asyncio.sleep(TICK / 4)
+
+    def _gather(self) -> dict[str, float]:
         demand: dict[str, float] = defaultdict(float)
-        for claim in claims:
-            demand[app_of(claim.claim)] += claim.demand
-        for app, count in itertools.chain.from_iterable(counts.items() for counts in self.waiting.values()):
-            demand[app] += count
-        return internal_pb2.News(silent_nodes=self.silent_here, demand=demand, claims=claims[:_CLAIMS_TOLD])
+        loads = (load for node, load in self.loads.items() if node not in self._silent_here)
+        for load in itertools.chain(loads, self.waiting.values()):
+            for app, amount in load.items():
+                demand[app] += amount
+        return dict(demand)
 
     async def _listen(self, address: str) -> None:
         while True:
-            call = internal_pb2_grpc.PeersStub(self._peers.to(address)).WatchNews(internal_pb2.WatchNewsRequest())
+            stub = internal_pb2_grpc.PeersStub(self._peers.to(address))
+            call = stub.WatchNews(WatchNewsRequest(pool=self._presence.me.pool))
             try:
                 async for news in call:
-                    self._heard[address] = news
+                    self._take(self._heard.setdefault(address, _Heard()), news)
             except grpc.aio.AioRpcError:
                 pass
             finally:
                 call.cancel()
-                self._heard.pop(address, None)
+                if self._heard.pop(address, None):
+                    self._silent = None
             await asyncio.sleep(0.5)
+
+    def _take(self, heard: _Heard, news: News) -> None:
+        heard.pool, heard.healthy, heard.demand = news.pool, news.healthy, dict(news.demand)
+        if news.fell_silent or news.not_silent:
+            heard.silent.update(news.fell_silent)
+            heard.silent.difference_update(news.not_silent)
+            self._silent = None
+        for summary in news.summaries:
+            self._file(news.pool, Summary.FromString(summary.SerializeToString()))  # a part would hold the whole
+
+    def _file(self, pool: str, summary: Summary) -> None:
+        self._summaries[summary.app][pool] = summary
+        self._ledger.mirror.wake([SUMMARIES])
+
+    def _on_app(self, old: App | None, new: App | None) -> None:
+        if old and not new:
+            self._summaries.pop(old.name, None)

@@ -1,45 +1,59 @@
 """The routing-table builder: which clusters a router should know, sent as changes."""
 
-import hashlib
-import heapq
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from random import Random
 
+from astraray_control.indexes.listings import Listing
 from astraray_control.model.apps import App
-from astraray_control.model.clusters import Cluster
 from astraray_control.model.fleet import Server, Token
 from astraray_control.model.stores import World
-from astraray_control.scheduling.plan import last_line
-from astraray_proto.api_pb2 import AppRoutes, Route, RouteUpdate
+from astraray_control.scheduling.tending import last_line
+from astraray_proto.api_pb2 import AppRoutes, RouterReport, RouteUpdate
 
 MAX_SUBSET = 4096
 TICKET_RENEWAL = 3600
 CALLER_ROLES = ("admin",)
+Position = tuple[int, int]
+"""A store's epoch and revision."""
 
 
-def route_to(cluster: Cluster) -> Route:
-    return Route(cluster=cluster.id, node=cluster.node, address=cluster.address)
+def subset(listing: Listing, known: Collection[str], additions: int, size: int, rng: Random) -> set[str]:
+    """Keep a router's share of an app a uniform random one, at a cost that follows the share's size.
 
-
-def subset(clusters: list[Cluster], size: int, seed: str) -> list[Cluster]:
-    """Rendezvous hashing: each router has a random share of its own, which changes as little as the app does."""
+    `additions` clusters have come since it was `known`. As in reservoir sampling, they push out their part of it.
+    """
+    clusters = listing.clusters.items
     if len(clusters) <= size:
-        return clusters
-    return heapq.nsmallest(size, clusters, key=lambda cluster: hashlib.blake2b(f"{seed}{cluster.id}".encode()).digest())
+        return set(clusters)
+    kept = sorted(cluster for cluster in known if cluster in listing.clusters)
+    recent = min(additions, len(clusters))
+    newcomers = min(int(size * recent / len(clusters) + rng.random()), recent, size)
+    chosen = {clusters[-1 - at] for at in rng.sample(range(recent), newcomers)}
+    chosen.update(rng.sample(kept, min(len(kept), size - len(chosen))))
+    while len(chosen) < size:
+        chosen.add(rng.choice(clusters))
+    return chosen
 
 
 class TableBuilder:
     """Remembers what one router has been told."""
 
-    def __init__(self, app: str, size: int, seed: str, ticket_for: Callable[[str], str]) -> None:
-        self._app = app
-        self._size = min(size or MAX_SUBSET, MAX_SUBSET)
-        self._seed = seed
+    def __init__(self, hello: RouterReport, ticket_for: Callable[[str], str]) -> None:
+        self._app = hello.app
+        self._size = min(hello.subset or MAX_SUBSET, MAX_SUBSET)
+        self._rng = Random(hello.seed)
+        self._known = {pool: (position.epoch, position.revision) for pool, position in hello.pools.items()}
         self._ticket_for = ticket_for
-        self._told: dict[str, tuple[tuple[object, ...], set[str]]] = {}
+        self._told: dict[str, tuple[tuple[object, ...], set[str], int]] = {}
         self._lists: tuple[list[str], list[str]] | None = None
+        self._pools: set[str] = set()
 
-    def update(self, world: World, revision: int) -> RouteUpdate | None:
+    def update(self, world: World, revision: int, positions: Mapping[str, Position]) -> RouteUpdate | None:
+        """`positions` says how far our knowledge of each pool goes. Where the router knows more, it keeps its own."""
+        pools = {pool for pool, position in positions.items() if position >= self._known.get(pool, (0, 0))}
+        if pools != self._pools:
+            self._pools, self._told, self._lists = pools, {}, None
         apps = world.root[App]
         names = [name for name in ([self._app] if self._app else apps) if name in apps]
         tokens = [] if self._app else world.root[Token].values()
@@ -56,6 +70,8 @@ class TableBuilder:
             callers=lists[0],
             servers=lists[1],
         )
+        for pool in pools:
+            update.pools[pool].epoch, update.pools[pool].revision = positions[pool]
         for name in update.removed_apps:
             del self._told[name]
         changed = update.apps or update.removed_apps or lists != self._lists
@@ -63,20 +79,23 @@ class TableBuilder:
         return update if changed else None
 
     def _changes(self, world: World, app: App) -> AppRoutes | None:
-        ready = [cluster for cluster in world.pool.of(Cluster, app.name).values() if cluster.state == "ready"]
-        clusters = {cluster.id: cluster for cluster in subset(ready, self._size, self._seed)}
+        listing = world.listings.apps.get(app.name) or Listing()
+        old_terms, known, additions = self._told.get(app.name, ((), set(), 0))
+        chosen = subset(listing, known, max(listing.additions - additions, 0), self._size, self._rng)
+        chosen = {cluster for cluster in chosen if listing.places[cluster].pool in self._pools}
         routes = AppRoutes(app=app.name, closed=_closed(app))
         if version := world.version(app.name, app.history[-1] if app.history else app.version):
             manifest = version.manifest
             routes.deadline, routes.retries, routes.tries = manifest.deadline, manifest.retries, manifest.routing.tries
         terms = routes.closed, routes.deadline, routes.retries, routes.tries, time.time() // TICKET_RENEWAL
-        old_terms, known = self._told.get(app.name, ((), set()))
-        if terms == old_terms and known == clusters.keys():
+        self._told[app.name] = terms, chosen, listing.additions
+        if terms == old_terms and known == chosen:
             return None
-        self._told[app.name] = terms, set(clusters)
         routes.ticket = self._ticket_for(app.name)
-        routes.added.extend(route_to(cluster) for id, cluster in clusters.items() if id not in known)
-        routes.removed.extend(known - clusters.keys())
+        for cluster in sorted(chosen - known):
+            node, address, pool = listing.places[cluster]
+            routes.added.add(cluster=cluster, node=node, address=address, pool=pool)
+        routes.removed.extend(known - chosen)
         return routes
 
 

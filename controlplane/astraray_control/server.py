@@ -1,10 +1,10 @@
-"""`astraray server`: all of the control plane in one process. Any number of them share an etcd."""
+"""`astraray server`: the API, and the control plane of one pool. Any number of them share an etcd."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from astraray import tls
@@ -15,19 +15,23 @@ from astraray.links import join_address
 from astraray_control import api
 from astraray_control.access import Guard, bearer_of, by_certificate, by_token, guarded_server
 from astraray_control.depot.depot import Depot
+from astraray_control.janitor import Janitor, Retention
 from astraray_control.keys import Keys
 from astraray_control.ledger import Ledger
-from astraray_control.model.fleet import Server
+from astraray_control.model.fleet import DEFAULT_POOL, Server
 from astraray_control.news import Newsroom
 from astraray_control.nodes.resource_server import ResourceServer
 from astraray_control.peers import Peers
+from astraray_control.pools import Pools
 from astraray_control.presence import Presence
 from astraray_control.scheduling.scheduler import Schedulers
+from astraray_control.scheduling.steward import Steward
 from astraray_control.store.etcd import Etcd
 from astraray_proto import api_pb2_grpc, internal_pb2_grpc
 
 log = logging.getLogger(__name__)
-INTERNAL_RULES = {"Attend": ("node",), "WatchNews": ("server",), "Copy": ("server",)}
+_FOR_SERVERS = "WatchNews WatchPool Copy Fit GetClusters GetReports ListNodes CountNodes ListEvents Verify Drain"
+INTERNAL_RULES = {"Attend": ("node",), "Relay": ("relay",), **dict.fromkeys(_FOR_SERVERS.split(), ("server",))}
 
 
 @dataclass(frozen=True)
@@ -41,44 +45,55 @@ class Settings:
     """The API's. Agents use the next one, and shards the one after."""
     etcd: Sequence[str]
     etcd_identity: tls.Identity | None
+    pool: str = DEFAULT_POOL
+    pool_etcd: Sequence[str] = ()
+    """Where the pool's store is, if not with the root store."""
+    pool_etcd_identity: tls.Identity | None = None
+    heartbeat: float | None = None
+    retention: Retention = field(default_factory=Retention)
 
 
 async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) -> None:
-    keys, port = settings.keys, settings.port
-    me = Server(settings.name, *(join_address(settings.advertise, port + offset) for offset in range(3)))
+    keys, port, ca = settings.keys, settings.port, settings.keys.fleet.pem.decode()
     identity = keys.fleet.issue(tls.Identity.at(settings.state / "tls"), [tls.SERVER, settings.advertise, "localhost"])
-    ca = keys.fleet.pem.decode()
-
-    ledger = Ledger(Etcd(settings.etcd, settings.etcd_identity))
-    peers = Channels.to_servers([], ca, identity=identity)
-    presence = Presence(ledger, me)
-    news = Newsroom(presence, peers)
-    depot = Depot(settings.state, keys, identity, ledger, presence, peers)
-    resources = ResourceServer(ledger, presence, news, keys)
-
+    pool_etcd = Etcd(settings.pool_etcd, settings.pool_etcd_identity) if settings.pool_etcd else None
+    ledger = Ledger(Etcd(settings.etcd, settings.etcd_identity), settings.pool, pool_etcd)
+    channels = Channels.to_servers([], ca, identity=identity)
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(ledger.etcd.close)
-        stack.push_async_callback(peers.close)
+        stack.push_async_callback(ledger.close)
+        stack.push_async_callback(channels.close)
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        tasks.create_task(ledger.mirror.run())
-        await _open(ledger, keys, me)
+        tasks.create_task(ledger.follow())
+        await _open(ledger, settings)
+
+        addresses = [join_address(settings.advertise, port + offset) for offset in range(3)]
+        me = Server(settings.name, addresses[0], addresses[1], addresses[2], settings.pool, ledger.world.origin.epoch)
+        presence = Presence(ledger, me)
+        news = Newsroom(ledger, presence, channels)
+        depot = Depot(settings.state, keys, identity, ledger, presence, channels)
+        resources = ResourceServer(ledger, presence, news, keys)
+        peers = Peers(ledger, presence, news, resources, depot.copies, channels)
+        pools = Pools(ledger, presence, peers, channels)
+        schedulers = Schedulers(ledger, presence, news)
 
         guard = Guard(lambda context: by_token(ledger.world, bearer_of(context)), api.RULES)
         public = await guarded_server(guard, join_address(settings.listen, port), identity, ["astraray.v1.Fleet"])
         api_pb2_grpc.add_FleetServicer_to_server(
-            api.Api(ledger, presence, news, depot.copies, depot.shards, keys), public
+            api.Api(ledger, presence, news, pools, schedulers, depot, keys), public
         )
         guard = Guard(by_certificate, INTERNAL_RULES)
         internal = await guarded_server(guard, join_address(settings.listen, port + 1), identity, [], mutual=True)
         internal_pb2_grpc.add_NodesServicer_to_server(resources, internal)
-        internal_pb2_grpc.add_PeersServicer_to_server(Peers(news, depot.copies), internal)
+        internal_pb2_grpc.add_PeersServicer_to_server(peers, internal)
         await stack.enter_async_context(depot.running(settings.listen, port + 2))
 
         await presence.renew()
         stack.push_async_callback(presence.leave)
-        for duty in (presence.run, news.run, resources.record, resources.watch):
+        steward, janitor = Steward(ledger, presence, news), Janitor(ledger, me.name, settings.retention)
+        for part in (presence, news, pools, schedulers, steward, janitor):
+            tasks.create_task(part.run())
+        for duty in (resources.record, resources.watch):
             tasks.create_task(duty())
-        tasks.create_task(Schedulers(ledger, presence, news).run())
         for role, token in keys.tokens.items():
             Credentials([server.api for server in presence.directory()], ca, token).save(
                 settings.state / f"{role}.json"
@@ -91,11 +106,11 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
         await asyncio.Future()
 
 
-async def _open(ledger: Ledger, keys: Keys, me: Server) -> None:
-    tries = 0
+async def _open(ledger: Ledger, settings: Settings) -> None:
+    keys, tries = settings.keys, 0
     while True:
         try:
-            return await ledger.open(keys.fleet.pem, keys.tokens, me.name)
+            return await ledger.open(keys.fleet.pem, keys.tokens, settings.name, settings.heartbeat)
         except Unavailable as error:
             tries += 1
             if tries % 100 == 30:

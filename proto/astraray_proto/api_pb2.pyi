@@ -142,6 +142,11 @@ class Description(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SERVERS_FIELD_NUMBER: _builtins.int
+    CLAIMS_TRIED_FIELD_NUMBER: _builtins.int
+    CLAIMS_LOST_FIELD_NUMBER: _builtins.int
+    claims_tried: _builtins.int
+    """The claims that this server has tried to commit since it started, and those that lost to another's."""
+    claims_lost: _builtins.int
     @_builtins.property
     def servers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Server]:
         """The server that answers comes first."""
@@ -150,10 +155,12 @@ class Description(_message.Message):
         self,
         *,
         servers: _abc.Iterable[Global___Server] | None = ...,
+        claims_tried: _builtins.int = ...,
+        claims_lost: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["servers", b"servers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims_lost", b"claims_lost", "claims_tried", b"claims_tried", "servers", b"servers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -598,15 +605,19 @@ class GetAppRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     APP_FIELD_NUMBER: _builtins.int
+    BRIEF_FIELD_NUMBER: _builtins.int
     app: _builtins.str
+    brief: _builtins.bool
+    """Leave out its clusters."""
     def __init__(
         self,
         *,
         app: _builtins.str = ...,
+        brief: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "brief", b"brief"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -795,7 +806,7 @@ class AppStatus(_message.Message):
     def workers(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
     def clusters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cluster]:
-        """The first 200. ListApps leaves them out."""
+        """At most 200, those that are not ready first. ListApps leaves them out."""
 
     @_builtins.property
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolShare]: ...
@@ -1086,23 +1097,23 @@ class ListEventsRequest(_message.Message):
 
     APP_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
-    BEFORE_FIELD_NUMBER: _builtins.int
+    PAGE_FIELD_NUMBER: _builtins.int
     app: _builtins.str
     """Empty for the whole fleet."""
     limit: _builtins.int
     """At most 1,000. The default is 100."""
-    before: _builtins.int
-    """Only events with a lower revision."""
+    page: _builtins.str
+    """The `earlier` of the reply before."""
     def __init__(
         self,
         *,
         app: _builtins.str = ...,
         limit: _builtins.int = ...,
-        before: _builtins.int = ...,
+        page: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "before", b"before", "limit", b"limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "limit", b"limit", "page", b"page"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1119,6 +1130,8 @@ class Event(_message.Message):
     BY_FIELD_NUMBER: _builtins.int
     WHY_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     at: _builtins.str
     kind: _builtins.str
     id: _builtins.str
@@ -1126,6 +1139,9 @@ class Event(_message.Message):
     by: _builtins.str
     why: _builtins.str
     revision: _builtins.int
+    pool: _builtins.str
+    """Empty for the root store."""
+    key: _builtins.str
     def __init__(
         self,
         *,
@@ -1136,10 +1152,12 @@ class Event(_message.Message):
         by: _builtins.str = ...,
         why: _builtins.str = ...,
         revision: _builtins.int = ...,
+        pool: _builtins.str = ...,
+        key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "by", b"by", "id", b"id", "kind", b"kind", "revision", b"revision", "type", b"type", "why", b"why"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "by", b"by", "id", b"id", "key", b"key", "kind", b"kind", "pool", b"pool", "revision", b"revision", "type", b"type", "why", b"why"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1150,6 +1168,9 @@ class EventList(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     EVENTS_FIELD_NUMBER: _builtins.int
+    EARLIER_FIELD_NUMBER: _builtins.int
+    earlier: _builtins.str
+    """Asks for the page before this one. Empty if there is none."""
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
         """The latest ones, oldest first."""
@@ -1158,10 +1179,11 @@ class EventList(_message.Message):
         self,
         *,
         events: _abc.Iterable[Global___Event] | None = ...,
+        earlier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["earlier", b"earlier", "events", b"events"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1292,10 +1314,32 @@ class RouterReport(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class PoolsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Position: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Position | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     APP_FIELD_NUMBER: _builtins.int
     SUBSET_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
+    POOLS_FIELD_NUMBER: _builtins.int
     app: _builtins.str
     """These three are read from the first report. No app means all of them, which only a gateway may ask."""
     subset: _builtins.int
@@ -1306,6 +1350,10 @@ class RouterReport(_message.Message):
     def waiting(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """For each app, the requests that no cluster has taken. Autoscaling counts them."""
 
+    @_builtins.property
+    def pools(self) -> _containers.MessageMap[_builtins.str, Global___Position]:
+        """In the first report: how far the router's table goes. A server that lags sends nothing of such a pool."""
+
     def __init__(
         self,
         *,
@@ -1313,14 +1361,39 @@ class RouterReport(_message.Message):
         subset: _builtins.int = ...,
         seed: _builtins.str = ...,
         waiting: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        pools: _abc.Mapping[_builtins.str, Global___Position] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "seed", b"seed", "subset", b"subset", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "pools", b"pools", "seed", b"seed", "subset", b"subset", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RouterReport: _TypeAlias = RouterReport  # noqa: Y015
+
+@_typing.final
+class Position(_message.Message):
+    """Revisions compare only within one epoch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    epoch: _builtins.int
+    revision: _builtins.int
+    def __init__(
+        self,
+        *,
+        epoch: _builtins.int = ...,
+        revision: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Position: _TypeAlias = Position  # noqa: Y015
 
 @_typing.final
 class Route(_message.Message):
@@ -1398,6 +1471,27 @@ Global___AppRoutes: _TypeAlias = AppRoutes  # noqa: Y015
 class RouteUpdate(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class PoolsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Position: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Position | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EPOCH_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     WHOLE_FIELD_NUMBER: _builtins.int
@@ -1405,10 +1499,11 @@ class RouteUpdate(_message.Message):
     REMOVED_APPS_FIELD_NUMBER: _builtins.int
     CALLERS_FIELD_NUMBER: _builtins.int
     SERVERS_FIELD_NUMBER: _builtins.int
+    POOLS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     revision: _builtins.int
     whole: _builtins.bool
-    """It replaces all that the router knew."""
+    """It replaces all that the router knew of the apps, and of the clusters in `pools`."""
     @_builtins.property
     def apps(self) -> _containers.RepeatedCompositeFieldContainer[Global___AppRoutes]: ...
     @_builtins.property
@@ -1421,6 +1516,8 @@ class RouteUpdate(_message.Message):
     def servers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The API addresses of all servers."""
 
+    @_builtins.property
+    def pools(self) -> _containers.MessageMap[_builtins.str, Global___Position]: ...
     def __init__(
         self,
         *,
@@ -1431,10 +1528,11 @@ class RouteUpdate(_message.Message):
         removed_apps: _abc.Iterable[_builtins.str] | None = ...,
         callers: _abc.Iterable[_builtins.str] | None = ...,
         servers: _abc.Iterable[_builtins.str] | None = ...,
+        pools: _abc.Mapping[_builtins.str, Global___Position] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["apps", b"apps", "callers", b"callers", "epoch", b"epoch", "removed_apps", b"removed_apps", "revision", b"revision", "servers", b"servers", "whole", b"whole"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["apps", b"apps", "callers", b"callers", "epoch", b"epoch", "pools", b"pools", "removed_apps", b"removed_apps", "revision", b"revision", "servers", b"servers", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

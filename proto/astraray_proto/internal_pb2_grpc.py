@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from astraray_proto import api_pb2 as astraray__proto_dot_api__pb2
 from astraray_proto import internal_pb2 as astraray__proto_dot_internal__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -39,6 +40,11 @@ class NodesStub:
                 request_serializer=astraray__proto_dot_internal__pb2.Report.SerializeToString,
                 response_deserializer=astraray__proto_dot_internal__pb2.Wanted.FromString,
                 _registered_method=True)
+        self.Relay = channel.stream_stream(
+                '/astraray.v1.Nodes/Relay',
+                request_serializer=astraray__proto_dot_internal__pb2.RelayedReports.SerializeToString,
+                response_deserializer=astraray__proto_dot_internal__pb2.RelayedWanted.FromString,
+                _registered_method=True)
 
 
 class NodesServicer:
@@ -51,6 +57,13 @@ class NodesServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Relay(self, request_iterator, context):
+        """The same for many nodes on one stream. It needs the relay role.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodesServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +71,11 @@ def add_NodesServicer_to_server(servicer, server):
                     servicer.Attend,
                     request_deserializer=astraray__proto_dot_internal__pb2.Report.FromString,
                     response_serializer=astraray__proto_dot_internal__pb2.Wanted.SerializeToString,
+            ),
+            'Relay': grpc.stream_stream_rpc_method_handler(
+                    servicer.Relay,
+                    request_deserializer=astraray__proto_dot_internal__pb2.RelayedReports.FromString,
+                    response_serializer=astraray__proto_dot_internal__pb2.RelayedWanted.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -97,6 +115,33 @@ class Nodes:
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def Relay(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/astraray.v1.Nodes/Relay',
+            astraray__proto_dot_internal__pb2.RelayedReports.SerializeToString,
+            astraray__proto_dot_internal__pb2.RelayedWanted.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class PeersStub:
     """Missing associated documentation comment in .proto file."""
@@ -117,6 +162,51 @@ class PeersStub:
                 request_serializer=astraray__proto_dot_internal__pb2.CopyRequest.SerializeToString,
                 response_deserializer=astraray__proto_dot_internal__pb2.CopyReply.FromString,
                 _registered_method=True)
+        self.WatchPool = channel.unary_stream(
+                '/astraray.v1.Peers/WatchPool',
+                request_serializer=astraray__proto_dot_internal__pb2.WatchPoolRequest.SerializeToString,
+                response_deserializer=astraray__proto_dot_internal__pb2.PoolRoutes.FromString,
+                _registered_method=True)
+        self.GetReports = channel.unary_unary(
+                '/astraray.v1.Peers/GetReports',
+                request_serializer=astraray__proto_dot_internal__pb2.ReportsRequest.SerializeToString,
+                response_deserializer=astraray__proto_dot_internal__pb2.RelayedReports.FromString,
+                _registered_method=True)
+        self.Fit = channel.unary_unary(
+                '/astraray.v1.Peers/Fit',
+                request_serializer=astraray__proto_dot_internal__pb2.FitRequest.SerializeToString,
+                response_deserializer=astraray__proto_dot_internal__pb2.FitReply.FromString,
+                _registered_method=True)
+        self.GetClusters = channel.unary_unary(
+                '/astraray.v1.Peers/GetClusters',
+                request_serializer=astraray__proto_dot_api__pb2.GetAppRequest.SerializeToString,
+                response_deserializer=astraray__proto_dot_api__pb2.AppStatus.FromString,
+                _registered_method=True)
+        self.ListNodes = channel.unary_unary(
+                '/astraray.v1.Peers/ListNodes',
+                request_serializer=astraray__proto_dot_api__pb2.ListRequest.SerializeToString,
+                response_deserializer=astraray__proto_dot_api__pb2.NodeList.FromString,
+                _registered_method=True)
+        self.CountNodes = channel.unary_unary(
+                '/astraray.v1.Peers/CountNodes',
+                request_serializer=astraray__proto_dot_api__pb2.CountNodesRequest.SerializeToString,
+                response_deserializer=astraray__proto_dot_api__pb2.NodeTotals.FromString,
+                _registered_method=True)
+        self.ListEvents = channel.unary_unary(
+                '/astraray.v1.Peers/ListEvents',
+                request_serializer=astraray__proto_dot_api__pb2.ListEventsRequest.SerializeToString,
+                response_deserializer=astraray__proto_dot_api__pb2.EventList.FromString,
+                _registered_method=True)
+        self.Verify = channel.unary_unary(
+                '/astraray.v1.Peers/Verify',
+                request_serializer=astraray__proto_dot_api__pb2.VerifyRequest.SerializeToString,
+                response_deserializer=astraray__proto_dot_api__pb2.Verification.FromString,
+                _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/astraray.v1.Peers/Drain',
+                request_serializer=astraray__proto_dot_internal__pb2.DrainFor.SerializeToString,
+                response_deserializer=astraray__proto_dot_api__pb2.Node.FromString,
+                _registered_method=True)
 
 
 class PeersServicer:
@@ -136,6 +226,63 @@ class PeersServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchPool(self, request, context):
+        """The ready clusters of this server's pool: all of them, then changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetReports(self, request, context):
+        """The latest reports of those nodes that are connected here.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Fit(self, request, context):
+        """This pool's part of an API call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetClusters(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListNodes(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CountNodes(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListEvents(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Verify(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PeersServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -148,6 +295,51 @@ def add_PeersServicer_to_server(servicer, server):
                     servicer.Copy,
                     request_deserializer=astraray__proto_dot_internal__pb2.CopyRequest.FromString,
                     response_serializer=astraray__proto_dot_internal__pb2.CopyReply.SerializeToString,
+            ),
+            'WatchPool': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchPool,
+                    request_deserializer=astraray__proto_dot_internal__pb2.WatchPoolRequest.FromString,
+                    response_serializer=astraray__proto_dot_internal__pb2.PoolRoutes.SerializeToString,
+            ),
+            'GetReports': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetReports,
+                    request_deserializer=astraray__proto_dot_internal__pb2.ReportsRequest.FromString,
+                    response_serializer=astraray__proto_dot_internal__pb2.RelayedReports.SerializeToString,
+            ),
+            'Fit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fit,
+                    request_deserializer=astraray__proto_dot_internal__pb2.FitRequest.FromString,
+                    response_serializer=astraray__proto_dot_internal__pb2.FitReply.SerializeToString,
+            ),
+            'GetClusters': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetClusters,
+                    request_deserializer=astraray__proto_dot_api__pb2.GetAppRequest.FromString,
+                    response_serializer=astraray__proto_dot_api__pb2.AppStatus.SerializeToString,
+            ),
+            'ListNodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListNodes,
+                    request_deserializer=astraray__proto_dot_api__pb2.ListRequest.FromString,
+                    response_serializer=astraray__proto_dot_api__pb2.NodeList.SerializeToString,
+            ),
+            'CountNodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.CountNodes,
+                    request_deserializer=astraray__proto_dot_api__pb2.CountNodesRequest.FromString,
+                    response_serializer=astraray__proto_dot_api__pb2.NodeTotals.SerializeToString,
+            ),
+            'ListEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEvents,
+                    request_deserializer=astraray__proto_dot_api__pb2.ListEventsRequest.FromString,
+                    response_serializer=astraray__proto_dot_api__pb2.EventList.SerializeToString,
+            ),
+            'Verify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Verify,
+                    request_deserializer=astraray__proto_dot_api__pb2.VerifyRequest.FromString,
+                    response_serializer=astraray__proto_dot_api__pb2.Verification.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=astraray__proto_dot_internal__pb2.DrainFor.FromString,
+                    response_serializer=astraray__proto_dot_api__pb2.Node.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -204,6 +396,249 @@ class Peers:
             '/astraray.v1.Peers/Copy',
             astraray__proto_dot_internal__pb2.CopyRequest.SerializeToString,
             astraray__proto_dot_internal__pb2.CopyReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchPool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/astraray.v1.Peers/WatchPool',
+            astraray__proto_dot_internal__pb2.WatchPoolRequest.SerializeToString,
+            astraray__proto_dot_internal__pb2.PoolRoutes.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetReports(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/astraray.v1.Peers/GetReports',
+            astraray__proto_dot_internal__pb2.ReportsRequest.SerializeToString,
+            astraray__proto_dot_internal__pb2.RelayedReports.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/astraray.v1.Peers/Fit',
+            astraray__proto_dot_internal__pb2.FitRequest.SerializeToString,
+            astraray__proto_dot_internal__pb2.FitReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetClusters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/astraray.v1.Peers/GetClusters',
+            astraray__proto_dot_api__pb2.GetAppRequest.SerializeToString,
+            astraray__proto_dot_api__pb2.AppStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/astraray.v1.Peers/ListNodes',
+            astraray__proto_dot_api__pb2.ListRequest.SerializeToString,
+            astraray__proto_dot_api__pb2.NodeList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CountNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/astraray.v1.Peers/CountNodes',
+            astraray__proto_dot_api__pb2.CountNodesRequest.SerializeToString,
+            astraray__proto_dot_api__pb2.NodeTotals.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/astraray.v1.Peers/ListEvents',
+            astraray__proto_dot_api__pb2.ListEventsRequest.SerializeToString,
+            astraray__proto_dot_api__pb2.EventList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Verify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/astraray.v1.Peers/Verify',
+            astraray__proto_dot_api__pb2.VerifyRequest.SerializeToString,
+            astraray__proto_dot_api__pb2.Verification.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/astraray.v1.Peers/Drain',
+            astraray__proto_dot_internal__pb2.DrainFor.SerializeToString,
+            astraray__proto_dot_api__pb2.Node.FromString,
             options,
             channel_credentials,
             insecure,

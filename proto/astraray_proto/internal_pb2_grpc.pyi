@@ -3,6 +3,7 @@
 isort:skip_file
 What agents and servers say among themselves, on a port that needs a certificate from the fleet's CA."""
 
+from astraray_proto import api_pb2 as _api_pb2
 from astraray_proto import internal_pb2 as _internal_pb2
 from collections import abc as _abc
 from grpc import aio as _aio
@@ -33,12 +34,16 @@ class NodesStub:
     def __new__(cls, channel: _aio.Channel) -> NodesAsyncStub: ...
     Attend: _grpc.StreamStreamMultiCallable[_internal_pb2.Report, _internal_pb2.Wanted]
     """An agent's one stream. Reports go up each second, and at once on a change."""
+    Relay: _grpc.StreamStreamMultiCallable[_internal_pb2.RelayedReports, _internal_pb2.RelayedWanted]
+    """The same for many nodes on one stream. It needs the relay role."""
 
 @_typing.type_check_only
 class NodesAsyncStub(NodesStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attend: _aio.StreamStreamMultiCallable[_internal_pb2.Report, _internal_pb2.Wanted]  # type: ignore[assignment]
     """An agent's one stream. Reports go up each second, and at once on a change."""
+    Relay: _aio.StreamStreamMultiCallable[_internal_pb2.RelayedReports, _internal_pb2.RelayedWanted]  # type: ignore[assignment]
+    """The same for many nodes on one stream. It needs the relay role."""
 
 class NodesServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -48,6 +53,14 @@ class NodesServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_internal_pb2.Wanted], _abc.AsyncIterator[_internal_pb2.Wanted]]:
         """An agent's one stream. Reports go up each second, and at once on a change."""
+
+    @_abc_1.abstractmethod
+    def Relay(
+        self,
+        request_iterator: _MaybeAsyncIterator[_internal_pb2.RelayedReports],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_internal_pb2.RelayedWanted], _abc.AsyncIterator[_internal_pb2.RelayedWanted]]:
+        """The same for many nodes on one stream. It needs the relay role."""
 
 def add_NodesServicer_to_server(servicer: NodesServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
@@ -60,6 +73,18 @@ class PeersStub:
     """What this server hears from its own agents and routers."""
     Copy: _grpc.UnaryUnaryMultiCallable[_internal_pb2.CopyRequest, _internal_pb2.CopyReply]
     """Returns once this server's disk holds the artifacts."""
+    WatchPool: _grpc.UnaryStreamMultiCallable[_internal_pb2.WatchPoolRequest, _internal_pb2.PoolRoutes]
+    """The ready clusters of this server's pool: all of them, then changes."""
+    GetReports: _grpc.UnaryUnaryMultiCallable[_internal_pb2.ReportsRequest, _internal_pb2.RelayedReports]
+    """The latest reports of those nodes that are connected here."""
+    Fit: _grpc.UnaryUnaryMultiCallable[_internal_pb2.FitRequest, _internal_pb2.FitReply]
+    """This pool's part of an API call."""
+    GetClusters: _grpc.UnaryUnaryMultiCallable[_api_pb2.GetAppRequest, _api_pb2.AppStatus]
+    ListNodes: _grpc.UnaryUnaryMultiCallable[_api_pb2.ListRequest, _api_pb2.NodeList]
+    CountNodes: _grpc.UnaryUnaryMultiCallable[_api_pb2.CountNodesRequest, _api_pb2.NodeTotals]
+    ListEvents: _grpc.UnaryUnaryMultiCallable[_api_pb2.ListEventsRequest, _api_pb2.EventList]
+    Verify: _grpc.UnaryUnaryMultiCallable[_api_pb2.VerifyRequest, _api_pb2.Verification]
+    Drain: _grpc.UnaryUnaryMultiCallable[_internal_pb2.DrainFor, _api_pb2.Node]
 
 @_typing.type_check_only
 class PeersAsyncStub(PeersStub):
@@ -68,6 +93,18 @@ class PeersAsyncStub(PeersStub):
     """What this server hears from its own agents and routers."""
     Copy: _aio.UnaryUnaryMultiCallable[_internal_pb2.CopyRequest, _internal_pb2.CopyReply]  # type: ignore[assignment]
     """Returns once this server's disk holds the artifacts."""
+    WatchPool: _aio.UnaryStreamMultiCallable[_internal_pb2.WatchPoolRequest, _internal_pb2.PoolRoutes]  # type: ignore[assignment]
+    """The ready clusters of this server's pool: all of them, then changes."""
+    GetReports: _aio.UnaryUnaryMultiCallable[_internal_pb2.ReportsRequest, _internal_pb2.RelayedReports]  # type: ignore[assignment]
+    """The latest reports of those nodes that are connected here."""
+    Fit: _aio.UnaryUnaryMultiCallable[_internal_pb2.FitRequest, _internal_pb2.FitReply]  # type: ignore[assignment]
+    """This pool's part of an API call."""
+    GetClusters: _aio.UnaryUnaryMultiCallable[_api_pb2.GetAppRequest, _api_pb2.AppStatus]  # type: ignore[assignment]
+    ListNodes: _aio.UnaryUnaryMultiCallable[_api_pb2.ListRequest, _api_pb2.NodeList]  # type: ignore[assignment]
+    CountNodes: _aio.UnaryUnaryMultiCallable[_api_pb2.CountNodesRequest, _api_pb2.NodeTotals]  # type: ignore[assignment]
+    ListEvents: _aio.UnaryUnaryMultiCallable[_api_pb2.ListEventsRequest, _api_pb2.EventList]  # type: ignore[assignment]
+    Verify: _aio.UnaryUnaryMultiCallable[_api_pb2.VerifyRequest, _api_pb2.Verification]  # type: ignore[assignment]
+    Drain: _aio.UnaryUnaryMultiCallable[_internal_pb2.DrainFor, _api_pb2.Node]  # type: ignore[assignment]
 
 class PeersServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -85,5 +122,71 @@ class PeersServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_internal_pb2.CopyReply, _abc.Awaitable[_internal_pb2.CopyReply]]:
         """Returns once this server's disk holds the artifacts."""
+
+    @_abc_1.abstractmethod
+    def WatchPool(
+        self,
+        request: _internal_pb2.WatchPoolRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_internal_pb2.PoolRoutes], _abc.AsyncIterator[_internal_pb2.PoolRoutes]]:
+        """The ready clusters of this server's pool: all of them, then changes."""
+
+    @_abc_1.abstractmethod
+    def GetReports(
+        self,
+        request: _internal_pb2.ReportsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.RelayedReports, _abc.Awaitable[_internal_pb2.RelayedReports]]:
+        """The latest reports of those nodes that are connected here."""
+
+    @_abc_1.abstractmethod
+    def Fit(
+        self,
+        request: _internal_pb2.FitRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_internal_pb2.FitReply, _abc.Awaitable[_internal_pb2.FitReply]]:
+        """This pool's part of an API call."""
+
+    @_abc_1.abstractmethod
+    def GetClusters(
+        self,
+        request: _api_pb2.GetAppRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_api_pb2.AppStatus, _abc.Awaitable[_api_pb2.AppStatus]]: ...
+
+    @_abc_1.abstractmethod
+    def ListNodes(
+        self,
+        request: _api_pb2.ListRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_api_pb2.NodeList, _abc.Awaitable[_api_pb2.NodeList]]: ...
+
+    @_abc_1.abstractmethod
+    def CountNodes(
+        self,
+        request: _api_pb2.CountNodesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_api_pb2.NodeTotals, _abc.Awaitable[_api_pb2.NodeTotals]]: ...
+
+    @_abc_1.abstractmethod
+    def ListEvents(
+        self,
+        request: _api_pb2.ListEventsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_api_pb2.EventList, _abc.Awaitable[_api_pb2.EventList]]: ...
+
+    @_abc_1.abstractmethod
+    def Verify(
+        self,
+        request: _api_pb2.VerifyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_api_pb2.Verification, _abc.Awaitable[_api_pb2.Verification]]: ...
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _internal_pb2.DrainFor,
+        context: _ServicerContext,
+    ) -> _typing.Union[_api_pb2.Node, _abc.Awaitable[_api_pb2.Node]]: ...
 
 def add_PeersServicer_to_server(servicer: PeersServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

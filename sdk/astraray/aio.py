@@ -17,7 +17,7 @@ from astraray.mapping import map_items
 from astraray.progress import Progress, silent
 from astraray.routing.router import Router, request_id_from
 from astraray.routing.tables import SUBSET, Routers
-from astraray.views import AppStatus, Event, Node, Reply, Result, Verification, view
+from astraray.views import AppStatus, Event, Node, NodeTotal, Reply, Result, Verification, view
 from astraray_proto import api_pb2 as pb
 
 __all__ = ["App", "Fleet", "connect"]
@@ -85,21 +85,28 @@ class Fleet:
         return app
 
     async def apps(self) -> list[AppStatus]:
-        return [view(app, AppStatus) async for app in self._pages("ListApps", "apps")]
+        return [view(app, AppStatus) async for app in self._pages("ListApps", "apps", pb.ListRequest())]
 
-    async def nodes(self) -> list[Node]:
-        return [view(node, Node) async for node in self._pages("ListNodes", "nodes")]
+    async def nodes(self, *, pool: str = "", state: str = "", after: str = "", limit: int | None = None) -> list[Node]:
+        """Return the nodes in order of name, or a page of them. Those of a pool whose servers are away are missing."""
+        request = pb.ListRequest(pool=pool, state=state, after=after)
+        return [view(node, Node) async for node in self._pages("ListNodes", "nodes", request, limit)]
+
+    async def node_totals(self) -> list[NodeTotal]:
+        """Count the nodes by pool and state. It is as quick for a million as for three."""
+        return [
+            view(total, NodeTotal) for total in (await self._control.ask("CountNodes", pb.CountNodesRequest())).totals
+        ]
 
     async def events(self, app: str | None = None, *, limit: int = 100) -> list[Event]:
         """Return the latest events, oldest first."""
         found: list[Event] = []
-        while len(found) < limit:
-            before = found[0].revision if found else 0
-            request = pb.ListEventsRequest(app=app or "", limit=min(limit - len(found), 1000), before=before)
-            if not (page := (await self._control.ask("ListEvents", request)).events):
-                break
-            found[:0] = [view(event, Event) for event in page]
-        return found[-limit:]
+        request = pb.ListEventsRequest(app=app or "")
+        while len(found) < limit and (request.page or not request.limit):
+            request.limit = min(limit - len(found), 1000)
+            page = await self._control.ask("ListEvents", request)
+            found[:0], request.page = [view(event, Event) for event in page.events], page.earlier
+        return found
 
     async def drain(self, node: str, *, undo: bool = False, wait: bool = True, timeout: float = WAIT) -> Node:
         """Take a node out of use until its agent restarts, and wait until its requests have finished."""
@@ -115,12 +122,17 @@ class Fleet:
         """Replay every event, and compare the result with the stored state."""
         return view(await self._control.ask("Verify", pb.VerifyRequest(), timeout=WAIT), Verification)
 
-    async def _pages(self, method: str, field: str) -> AsyncIterator[Any]:
-        after = ""
-        while page := getattr(await self._control.ask(method, pb.ListRequest(after=after)), field):
+    async def _pages(
+        self, method: str, field: str, request: pb.ListRequest, limit: int | None = None
+    ) -> AsyncIterator[Any]:
+        while limit is None or limit > 0:
+            request.limit = min(limit or 1000, 1000)
+            page = getattr(await self._control.ask(method, request), field)
             for item in page:
                 yield item
-            after = page[-1].name
+            if len(page) < request.limit:
+                return
+            request.after, limit = page[-1].name, limit and limit - len(page)
 
     async def _router(self, app: str) -> Router:
         if self._closed:

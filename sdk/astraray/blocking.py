@@ -88,6 +88,7 @@ class Fleet:
     close = _blocking(aio.Fleet.close)
     apps = _blocking(aio.Fleet.apps)
     nodes = _blocking(aio.Fleet.nodes)
+    node_totals = _blocking(aio.Fleet.node_totals)
     events = _blocking(aio.Fleet.events)
     drain = _blocking(aio.Fleet.drain)
     verify = _blocking(aio.Fleet.verify)

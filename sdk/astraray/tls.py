@@ -11,6 +11,7 @@ from pathlib import Path
 
 SERVER = "server.astraray"
 GATEWAY = "gateway.astraray"
+RELAY = "relay.astraray"
 _NODE_SUFFIX = ".node.astraray"
 
 

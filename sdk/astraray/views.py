@@ -122,6 +122,8 @@ class Event(Struct, frozen=True):
     by: str
     why: str
     revision: int
+    pool: str
+    key: str
 
 
 class Verification(Struct, frozen=True):

@@ -25,6 +25,12 @@ class Runtime(Struct, frozen=True):
     platform: str
 
 
+class Model(Struct, frozen=True):
+    artifact: str
+    pin: str
+    size: int
+
+
 class Version(Entity, frozen=True):
     kind, reborn = "versions", True
 
@@ -33,7 +39,13 @@ class Version(Entity, frozen=True):
     manifest: Manifest
     """Its `scale` and `rollout` are blank: they belong to the app, and changing them restarts nothing."""
     code: str
-    runtime: Runtime
+    runtimes: dict[str, Runtime]
+    """For each of the manifest's shapes."""
+    models: dict[str, Model] = {}
+
+    def artifacts(self) -> list[str]:
+        others: list[Runtime | Model] = [*self.runtimes.values(), *self.models.values()]
+        return list(dict.fromkeys([self.code, *(other.artifact for other in others)]))
 
     def group(self) -> str:
         return self.app
@@ -65,16 +77,25 @@ class Sizing(Struct, frozen=True):
     """What holds: the manifest's figures, or those of a later `astraray scale`."""
     workers: dict[str, int] = {}
     """Counts from `astraray scale`, which win over the version's."""
-    allotments: dict[str, int] = {}
-    """How many clusters each pool should run now."""
+    clusters: int = 0
+    """How many it should run now, in all."""
 
-    @property
-    def clusters(self) -> int:
-        return sum(self.allotments.values())
+
+class Allotment(Struct, frozen=True):
+    """One pool's part of an app."""
+
+    clusters: int = 0
+    """Of the version that the app aims at."""
+    stable: int = 0
+    """How many of those belong on stable nodes."""
+    most: int = 0
+    """Of all versions, not counting those that drain."""
+    fewest: int = 0
+    """An old cluster is retired only if this many stay ready."""
 
 
 class App(Entity, frozen=True):
-    kind, reborn = "apps", True
+    kind, reborn, kept = "apps", True, 256
 
     name: str
     version: int = 0
@@ -88,6 +109,10 @@ class App(Entity, frozen=True):
     fallback: Sizing | None = None
     """The sizing to go back to if `version` fails."""
     rollout: Rollout = field(default_factory=Rollout)
+    allotments: dict[str, Allotment] = {}
+    """For each pool that has ever had a part."""
+    allotted: bool = False
+    """The allotments follow from the present version, sizing and rollout."""
     deleting: bool = False
     failed_version: int = 0
     failure: str = ""
@@ -98,8 +123,8 @@ class App(Entity, frozen=True):
     def proven(self) -> bool:
         return self.history[-1:] == (self.version,)
 
-    def counts(self, version: Version) -> dict[str, int]:
-        return {name: self.sizing.workers.get(name, group.count) for name, group in version.manifest.workers.items()}
+    def counts(self, manifest: Manifest) -> dict[str, int]:
+        return {name: self.sizing.workers.get(name, group.count) for name, group in manifest.workers.items()}
 
     def topics(self) -> list[str]:
         return [app_topic(self.name)]
@@ -116,7 +141,8 @@ def _aimed(app: App, version: int) -> App:
 
 
 def _answered(app: App, command: str) -> App:
-    return replace(app, commands=(*app.commands, (command, app.version))[-_KEPT_COMMANDS:]) if command else app
+    commands = (*app.commands, (command, app.version))[-_KEPT_COMMANDS:] if command else app.commands
+    return replace(app, commands=commands, allotted=False)
 
 
 class Deployed(AppEvent, frozen=True):
@@ -150,6 +176,13 @@ class Scaled(AppEvent, frozen=True):
         return _answered(replace(app, sizing=self.sizing), self.command)
 
 
+class Allotted(AppEvent, frozen=True):
+    allotments: dict[str, Allotment]
+
+    def apply(self, app: App) -> App:
+        return replace(app, allotments=self.allotments, allotted=True)
+
+
 class VersionServed(AppEvent, frozen=True):
     version: int
 
@@ -165,7 +198,7 @@ class VersionFailed(AppEvent, frozen=True):
 
     def apply(self, app: App) -> App:
         back = replace(_aimed(app, app.history[-1] if app.history else 0), sizing=app.fallback or app.sizing)
-        return replace(back, fallback=None, failed_version=self.version, failure=self.cause)
+        return replace(back, fallback=None, allotted=False, failed_version=self.version, failure=self.cause)
 
 
 class Deleted(AppEvent, frozen=True):
@@ -173,7 +206,7 @@ class Deleted(AppEvent, frozen=True):
 
     def apply(self, app: App) -> App:
         bare = App(app.name, aim=app.aim + 1, latest=app.latest, deleting=True, commands=app.commands)
-        return _answered(bare, self.command)
+        return _answered(replace(bare, allotments=app.allotments), self.command)
 
 
 class AppRemoved(AppEvent, frozen=True):

@@ -6,11 +6,12 @@ from msgspec.structs import replace
 
 from astraray.manifest import HEAD, Resources
 from astraray_control.model.apps import app_topic
-from astraray_control.model.nodes import node_topic
 from astraray_control.store.state import Conflict, Entity, Event
 
+Tier = Literal["cheap", "stable", "mixed"]
 
-class Cluster(Entity, frozen=True):
+
+class Cluster(Entity, frozen=True, omit_defaults=True):
     kind = "clusters"
 
     id: str
@@ -19,7 +20,15 @@ class Cluster(Entity, frozen=True):
     node: str
     address: str
     """Of its head's agent, which takes its requests."""
-    state: Literal["starting", "ready", "draining"] = "starting"
+    state: Literal["starting", "ready", "draining"]
+    tier: Tier
+    """Whether its nodes are evictable, stable, or some of each."""
+    shape: str = ""
+    """Which of the manifest's."""
+    zone: str = ""
+    rack: str = ""
+    replaces: str = ""
+    """A cluster on the wrong tier, which goes once this one is ready."""
 
     @property
     def head(self) -> str:
@@ -41,13 +50,20 @@ class ClusterPlaced(ClusterEvent, frozen=True):
 
     cluster: Cluster
 
-    def apply(self, old: None) -> Cluster:
+    def apply(self, old: Cluster | None) -> Cluster:
+        if old:
+            raise Conflict(f"the id {old.id} is taken")
         return self.cluster
 
 
 class ClusterReady(ClusterEvent, frozen=True):
     def apply(self, cluster: Cluster) -> Cluster:
         return replace(cluster, state="ready")
+
+
+class ClusterMixed(ClusterEvent, frozen=True):
+    def apply(self, cluster: Cluster) -> Cluster:
+        return replace(cluster, tier="mixed")
 
 
 class ClusterDraining(ClusterEvent, frozen=True):
@@ -60,18 +76,18 @@ class ClusterRemoved(ClusterEvent, frozen=True):
         return None
 
 
-class Claim(Entity, frozen=True):
+class Claim(Entity, frozen=True, omit_defaults=True):
     kind = "claims"
 
     id: str
     app: str
+    version: int
     cluster: str
     role: str
     """ "head", or a worker group."""
     node: str
-    head_node: str
     resources: Resources
-    state: Literal["starting", "ready", "ended"] = "starting"
+    state: Literal["starting", "ready", "ended"]
     stopping: bool = False
     failure: str = ""
     """Why it ended, if nobody told it to."""
@@ -83,7 +99,7 @@ class Claim(Entity, frozen=True):
         return self.app
 
     def topics(self) -> list[str]:
-        return [app_topic(self.app), node_topic(self.node), node_topic(self.head_node)]
+        return [app_topic(self.app)]
 
 
 class ClaimEvent(Event, frozen=True):
@@ -95,7 +111,9 @@ class ClaimPlaced(ClaimEvent, frozen=True):
 
     claim: Claim
 
-    def apply(self, old: None) -> Claim:
+    def apply(self, old: Claim | None) -> Claim:
+        if old:
+            raise Conflict(f"the id {old.id} is taken")
         return self.claim
 
 
@@ -135,7 +153,7 @@ class ClaimReleased(ClaimEvent, frozen=True):
 class Setback(Entity, frozen=True):
     """The latest of an app's failures in a row. Nothing of the app is placed before `until`."""
 
-    kind, reborn = "setbacks", True
+    kind, reborn, kept = "setbacks", True, 64
 
     app: str
     aim: int

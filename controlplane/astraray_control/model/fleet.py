@@ -4,7 +4,7 @@ from typing import Literal
 
 from astraray_control.store.state import Entity, Event
 
-Role = Literal["admin", "node", "gateway"]
+Role = Literal["admin", "node", "gateway", "relay"]
 DEFAULT_POOL = "default"
 
 
@@ -25,6 +25,28 @@ class StoreCreated(Event, frozen=True):
 
     def apply(self, old: None) -> Origin:
         return Origin(self.epoch, self.ca)
+
+
+class Pool(Entity, frozen=True):
+    """The origin of a pool's store, which may be on an etcd of its own."""
+
+    kind = "pools"
+
+    epoch: int
+    ca: str
+    heartbeat: float
+    """Seconds between a node's heartbeats."""
+
+
+class PoolCreated(Event, frozen=True):
+    entity, creates = Pool, True
+
+    epoch: int
+    ca: str
+    heartbeat: float
+
+    def apply(self, old: None) -> Pool:
+        return Pool(self.epoch, self.ca, self.heartbeat)
 
 
 class Token(Entity, frozen=True):
@@ -50,6 +72,19 @@ class Server(Entity, frozen=True, omit_defaults=True):
     kind, leased = "servers", True
 
     name: str
+    api: str
+    nodes: str
+    shards: str
+    pool: str
+    epoch: int
+    """Its pool's. Servers that disagree on it were given different etcds."""
+
+
+class Seat(Entity, frozen=True, omit_defaults=True):
+    """A server in its pool's store. So a pool knows its servers while the root store is away."""
+
+    kind, leased = "seats", True
+
     api: str
     nodes: str
     shards: str

@@ -3,33 +3,82 @@
 import functools
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from astraray.manifest import Manifest
+from astraray_control.indexes.listings import Listings
+from astraray_control.indexes.rosters import Rosters
+from astraray_control.indexes.vacancies import Vacancies
 from astraray_control.model.apps import App, Version, version_id
 from astraray_control.model.clusters import Claim, Cluster, Setback
-from astraray_control.model.fleet import DEFAULT_POOL, Origin, Owner, Server, Token
+from astraray_control.model.fleet import DEFAULT_POOL, Origin, Owner, Pool, Seat, Server, Token
 from astraray_control.model.nodes import Node
 from astraray_control.store.state import Event, State
 
 ORIGIN = "root"
+POOL_ORIGIN = "origin"
 
 
-@dataclass(frozen=True)
+def root_state() -> State:
+    return State([Origin, Token, Server, App, Version])
+
+
+def pool_state(pool: str) -> State:
+    return State([Pool, Seat, Node, Cluster, Claim, Setback, Owner], pool)
+
+
+class Blueprint(NamedTuple):
+    """What the clusters of one shape of one version are made from."""
+
+    version: Version
+    shape: str
+    manifest: Manifest
+    encoded: bytes
+
+
 class World:
-    """All that a decision may read."""
+    """All that a decision may read: the root store, one pool's store, and their indexes."""
 
-    root: State = field(default_factory=lambda: State([Origin, Token, Server, App, Version]))
-    pool: State = field(default_factory=lambda: State([Node, Cluster, Claim, Setback, Owner], DEFAULT_POOL))
+    def __init__(self, pool: str = DEFAULT_POOL) -> None:
+        self.root, self.pool = root_state(), pool_state(pool)
+        self.vacancies, self.rosters, self.listings = Vacancies(self.pool[Node]), Rosters(), Listings(pool)
+        self._blueprints: dict[tuple[str, int], dict[str, Blueprint]] = {}
+        self.root.observe(App, self.rosters.on_app)
+        self.root.observe(Version, self._on_version)
+        self.pool.observe(Node, self.vacancies.on_node)
+        self.pool.observe(Node, self.rosters.on_node)
+        self.pool.observe(Cluster, self.rosters.on_cluster)
+        self.pool.observe(Cluster, self.listings.on_cluster)
+        self.pool.observe(Claim, self.rosters.on_claim)
 
     @property
     def epoch(self) -> int:
         return self.root[Origin][ORIGIN].epoch
 
+    @property
+    def origin(self) -> Pool:
+        return self.pool[Pool][POOL_ORIGIN]
+
     def version(self, app: str, number: int) -> Version | None:
         return self.root[Version].get(version_id(app, number))
+
+    def blueprints(self, app: str, number: int) -> dict[str, Blueprint]:
+        """By shape, the most wanted first. Empty while this server has yet to hear of the version."""
+        return self._blueprints.get((app, number), {})
+
+    def blueprint(self, cluster: Cluster) -> Blueprint | None:
+        return self.blueprints(cluster.app, cluster.version).get(cluster.shape)
+
+    def _on_version(self, old: Version | None, new: Version | None) -> None:
+        if old:
+            del self._blueprints[old.app, old.number]
+        if new:
+            self._blueprints[new.app, new.number] = {
+                shape: Blueprint(new, shape, manifest, msgspec.json.encode(manifest))
+                for shape, manifest in new.manifest.variants().items()
+            }
 
 
 def _concrete(base: type[Event]) -> Iterator[type[Event]]:

@@ -6,9 +6,8 @@ So it grows at once, shrinks late, and cannot flap: it never drops below what it
 import math
 from collections import deque
 
-from astraray_control.commands import allot
-from astraray_control.model.apps import Scaled
-from astraray_control.scheduling.plan import Scene
+from astraray_control.commands import resize
+from astraray_control.model.apps import App, Scaled, Version
 from astraray_control.store.state import Change
 
 _BLIND_AFTER = 5
@@ -21,26 +20,26 @@ class Autoscaler:
         self._last: int | None = None
         self._decided = 0.0
 
-    def decide(self, scene: Scene, demand: float) -> list[Change]:
+    def decide(self, app: App, version: Version | None, demand: float, starting: bool, now: float) -> list[Change]:
         """`demand` counts the app's running and queued requests."""
-        sizing = scene.app.sizing
-        if scene.version is None:
+        sizing = app.sizing
+        if version is None:
             return []
-        need = math.ceil(demand / scene.version.manifest.slots - 1e-6)
+        need = math.ceil(demand / version.manifest.slots - 1e-6)
         # A size that we did not choose, or that has yet to start, gets a whole period to prove its use.
-        unchosen = sizing.clusters != self._last or scene.now > self._decided + _BLIND_AFTER
-        if unchosen or any(cluster.state == "starting" for cluster in scene.new):
+        unchosen = sizing.clusters != self._last or now > self._decided + _BLIND_AFTER
+        if unchosen or starting:
             need = max(need, sizing.clusters)
-        if not scene.app.proven:
+        if not app.proven:
             need = max(need, 1)
         while self._peaks and self._peaks[-1][1] <= need:
             self._peaks.pop()
-        self._peaks.append((scene.now, need))
-        while self._peaks[0][0] < scene.now - sizing.scale.down_after:
+        self._peaks.append((now, need))
+        while self._peaks[0][0] < now - sizing.scale.down_after:
             self._peaks.popleft()
-        resized = allot(sizing, self._peaks[0][1])
-        self._last, self._decided = resized.clusters, scene.now
+        resized = resize(sizing, self._peaks[0][1])
+        self._last, self._decided = resized.clusters, now
         if resized == sizing:
             return []
         why = f"{demand:.1f} requests are running or queued, so {sizing.clusters} clusters become {resized.clusters}"
-        return [Change(scene.app.name, Scaled(resized), why)]
+        return [Change(app.name, Scaled(resized), why)]

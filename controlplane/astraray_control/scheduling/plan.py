@@ -1,43 +1,22 @@
 """What a scheduler does next in its pool.
 
-The stages run in order, and the first that has anything to do makes the plan. So each stage may count on the earlier
-ones being done, and a plan that commits only in part breaks no limit.
+A plan looks only at the clusters that have changed, and is of bounded size. No step counts on another step of the
+same plan, so a plan that commits only in part breaks no limit.
 """
 
-import math
-import string
-from collections import defaultdict
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 
-from astraray.manifest import HEAD
-from astraray_control.model.apps import App, Version
-from astraray_control.model.clusters import (
-    BackedOff,
-    Claim,
-    ClaimPlaced,
-    ClaimReleased,
-    ClaimStopping,
-    Cluster,
-    ClusterDraining,
-    ClusterPlaced,
-    ClusterReady,
-    ClusterRemoved,
-    Setback,
-    SetbackCleared,
-)
-from astraray_control.model.nodes import Node, ShareFreed, ShareTaken
-from astraray_control.model.stores import World
-from astraray_control.scheduling.placement import Need, Placer, needs_of
-from astraray_control.store.commits import MAX_STEP, Step
-from astraray_control.store.state import Change
+from astraray_control.model.clusters import BackedOff, Cluster, ClusterDraining, ClusterRemoved, Setback, SetbackCleared
+from astraray_control.scheduling.growth import Growth
+from astraray_control.scheduling.scene import Scene
+from astraray_control.scheduling.tending import drain, gaps, tend
+from astraray_control.store.state import Change, Step
 
-MAX_BACKOFF = 60
-CALM = 120
-"""After this many seconds without a failure, the next is a first one again."""
-_CLAIMS_IN_A_STEP = (MAX_STEP - 1) // 2
-_CLUSTERS_IN_A_PLAN = 100
+_LOOKS = 4000
+_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -45,206 +24,98 @@ class Plan:
     steps: Sequence[Step] = ()
     waiting: str = ""
     """Why the app cannot have all that it wants yet."""
-
-
-class Scene:
-    """One app in one pool, as its scheduler sees it."""
-
-    def __init__(self, world: World, app: App, silent: Collection[str], now: float) -> None:
-        self.world, self.app, self.silent, self.now = world, app, silent, now
-        self.nodes = world.pool[Node]
-        self.version = world.version(app.name, app.version)
-        self.wanted = app.sizing.allotments.get(world.pool.pool, 0) if self.version else 0
-        self.claims = world.pool.of(Claim, app.name)
-        self.clusters = world.pool.of(Cluster, app.name)
-        self.live = [cluster for cluster in self.clusters.values() if cluster.state != "draining"]
-        self.new = [cluster for cluster in self.live if cluster.version == app.version]
-        self.old = [cluster for cluster in self.live if cluster.version != app.version]
-        self.members: dict[str, list[Claim]] = defaultdict(list)
-        for claim in self.claims.values():
-            self.members[claim.cluster].append(claim)
-        setback = world.pool[Setback].get(app.name)
-        self.setback = setback if setback and setback.aim == app.aim else None
-
-    def workers(self, cluster: Cluster) -> Iterator[tuple[Version, str, int, list[Claim]]]:
-        """Yield each group of a cluster, with how many workers it should have and those that it has."""
-        if version := self.world.version(cluster.app, cluster.version):
-            for group, count in self.app.counts(version).items():
-                staying = [claim for claim in self.members[cluster.id] if claim.role == group and not claim.stopping]
-                yield version, group, count, staying
+    more: bool = False
+    """Some clusters are still to be looked at."""
 
 
 def plan(scene: Scene, rng: Random) -> Plan:
-    for stage in (_release, _follow_heads, _evacuate, _retire):
-        if steps := list(stage(scene)):
-            return Plan(steps)
-    return _grow(scene, rng)
-
-
-def _release(scene: Scene) -> Iterator[Step]:
-    """Give back the claims whose processes are gone, or out of reach."""
-    noted = False
-    for claim in scene.claims.values():
-        node, cluster = scene.nodes[claim.node], scene.clusters[claim.cluster]
-        if not (why := _why_gone(claim, node)):
-            continue
-        step = [Change(claim.id, ClaimReleased(), why)]
-        if claim.id in node.claimed:
-            step.append(Change(node.name, ShareFreed(claim.id), f"{claim.id} was released"))
-        if claim.role == HEAD and cluster.state != "draining":
-            step.append(Change(cluster.id, ClusterDraining(), f"its head is gone: {why}"))
-        if claim.failure and not noted and _is_a_setback(scene, claim, cluster):
-            noted = True
-            step.append(_back_off(scene, claim))
-        yield step
-
-
-def _why_gone(claim: Claim, node: Node) -> str:
-    if claim.id not in node.claimed:
-        return f"the agent of {node.name} restarted"
-    if node.lost:
-        return f"{node.name} was lost"
-    if claim.state == "ended":
-        return f"it failed on {node.name}: {last_line(claim.failure)}" if claim.failure else "it has stopped"
-    return ""
-
-
-def _is_a_setback(scene: Scene, failed: Claim, cluster: Cluster) -> bool:
-    if cluster.state == "draining" or cluster.version != scene.app.version:
-        return False
-    # A worker that fails beside a failed head says nothing new.
-    head = scene.claims[cluster.head]
-    return failed is head or not (head.node in scene.silent or _why_gone(head, scene.nodes[head.node]))
-
-
-def _back_off(scene: Scene, claim: Claim) -> Change:
-    last = scene.setback
-    if last and scene.now < last.until:  # it started before the back-off did
-        count, until = last.count, last.until
-    else:
-        count = last.count + 1 if last and scene.now < last.until + CALM else 1
-        pause = 0 if count == 1 else min(2 ** min(count - 2, 10), MAX_BACKOFF)
-        until = math.floor((scene.now + pause) * 1000) / 1000
-    setback = Setback(claim.app, scene.app.aim, count, until, claim.node, claim.failure, claim.app_fault)
-    return Change(claim.app, BackedOff(setback), f"failure {count} in a row; next try in {round(until - scene.now)} s")
-
-
-def last_line(cause: str) -> str:
-    """A traceback ends with its point."""
-    return cause.strip().rpartition("\n")[2][:300]
-
-
-def _follow_heads(scene: Scene) -> Iterator[Step]:
-    for cluster in scene.clusters.values():
-        head, members = scene.claims.get(cluster.head), scene.members[cluster.id]
-        if not members:
-            yield [Change(cluster.id, ClusterRemoved(), "its last claim was released")]
-        elif head is None:
-            yield from ([_stop(claim, "its head is gone")] for claim in members if not claim.stopping)
-        elif cluster.state == "starting" and head.state == "ready":
-            yield [Change(cluster.id, ClusterReady(), f"version {cluster.version} is loaded on {cluster.node}")]
-    if scene.app.deleting and scene.app.name in scene.world.pool[Setback]:
-        yield [Change(scene.app.name, SetbackCleared(), "the app was deleted")]
-
-
-def _evacuate(scene: Scene) -> Iterator[Step]:
-    for cluster in scene.live:
-        if scene.nodes[cluster.node].draining:
-            yield _drain(scene, cluster, f"its head's node {cluster.node} is draining")
-            continue
-        for _, group, count, workers in scene.workers(cluster):
-            leaving = [claim for claim in workers if scene.nodes[claim.node].draining]
-            yield from ([_stop(claim, f"{claim.node} is draining")] for claim in leaving)
-            staying = sorted((claim for claim in workers if claim not in leaving), key=lambda c: c.state != "ready")
-            yield from ([_stop(claim, f"{group} was scaled to {count}")] for claim in staying[count:])
-
-
-def _retire(scene: Scene) -> Iterator[Step]:
-    """Take away surplus clusters, and those of other versions as far as the rollout allows."""
-
-    def worth(cluster: Cluster) -> tuple[bool, bool]:
-        return cluster.node not in scene.silent, cluster.state == "ready"
-
-    new = sorted(scene.new, key=worth, reverse=True)
-    for cluster in new[scene.wanted :]:
-        yield _drain(scene, cluster, f"the app needs only {scene.wanted}")
-    serving = sum(all(worth(cluster)) for cluster in new[: scene.wanted])
-    needed = max(scene.wanted - scene.app.rollout.unavailable(scene.wanted) - serving, 0)
-    kept = sorted((cluster for cluster in scene.old if cluster.state == "ready"), key=worth, reverse=True)[:needed]
-    why = f"version {scene.app.version} replaces it" if scene.version else "the app has no version to run"
-    spared = {cluster.id for cluster in kept}
-    yield from (_drain(scene, cluster, why) for cluster in scene.old if cluster.id not in spared)
-
-
-def _drain(scene: Scene, cluster: Cluster, why: str) -> Step:
-    # The workers stay until the head has finished its requests.
-    return [Change(cluster.id, ClusterDraining(), why), _stop(scene.claims[cluster.head], why)]
-
-
-def _stop(claim: Claim, why: str) -> Change:
-    return Change(claim.id, ClaimStopping(), why)
-
-
-def _grow(scene: Scene, rng: Random) -> Plan:
-    """Fill up the running clusters, then add new ones."""
-    gaps = [
-        (cluster, version, group)
-        for cluster in scene.live
-        for version, group, count, workers in scene.workers(cluster)
-        for _ in range(count - len(workers))
-    ]
-    ceiling = scene.wanted + scene.app.rollout.surge(scene.wanted)
-    missing = min(scene.wanted - len(scene.new), ceiling - len(scene.live), _CLUSTERS_IN_A_PLAN)
-    if scene.version is None or not (gaps or missing > 0):
-        return Plan()
-    if scene.setback and scene.now < scene.setback.until:
-        pause = scene.setback.until - scene.now
-        return Plan(waiting=f"backing off for {pause:.0f} s after {scene.setback.count} failures in a row")
-
-    needs = needs_of(scene.version.manifest, scene.app.counts(scene.version))
-    staying = (claim for cluster in scene.new for claim in scene.members[cluster.id] if not claim.stopping)
-    shunned = scene.setback.node if scene.setback and not scene.setback.app_fault else ""
-    placer = Placer(scene.nodes.values(), scene.silent, staying, scene.wanted * len(needs), shunned, rng)
-    steps: list[Step] = []
+    roster, app = scene.roster, scene.app
+    tended = _tend(scene, roster.due)
+    steps = [step for own in tended.values() for step in own]
     waiting = ""
-    for cluster, version, group in gaps:
-        need = group, version.manifest.shape(group).needs
-        nodes = placer.place(cluster.id, [need], version.runtime.platform)
-        if isinstance(nodes, str):
-            waiting = nodes
-        else:
-            steps.append(_claim(cluster, need, nodes[0], f"its cluster is short of a {group} worker", rng))
-    for _ in range(missing):
-        id = f"{scene.app.name}.{_suffix(rng, 10)}"
-        nodes = placer.place(id, needs, scene.version.runtime.platform)
-        if isinstance(nodes, str):
-            return Plan(steps, nodes + ("" if steps else _way_out(scene)))
-        cluster = Cluster(id, scene.app.name, scene.app.version, nodes[0].name, nodes[0].machine.address)
-        step = [Change(id, ClusterPlaced(cluster), f"version {cluster.version} should have {scene.wanted}")]
-        # Workers that don't fit in one transaction are gaps for the next plan.
-        for need, node in list(zip(needs, nodes, strict=True))[:_CLAIMS_IN_A_STEP]:
-            step += _claim(cluster, need, node, "its cluster is new", rng)
-        steps.append(step)
-    return Plan(steps, waiting)
+    if app.allotted or app.deleting:
+        # What is about to go must not be counted among those that stay.
+        leaving = any(isinstance(change.event, ClusterDraining | ClusterRemoved) for step in steps for change in step)
+        retired = (
+            {} if leaving or len(roster.due) > len(tended) else dict(itertools.islice(_retire(scene, tended), _STEPS))
+        )
+        steps += retired.values()
+        if scene.version:
+            growth = Growth(scene, rng, tended.keys() | retired.keys())
+            growth.decide()
+            steps, waiting = steps + growth.steps, growth.waiting
+    if len(steps) < _STEPS:
+        steps += [step for own in _tend(scene, roster.leaving).values() for step in own]
+    if app.deleting and app.name in scene.world.pool[Setback] and not scene.clusters:
+        steps.append([Change(app.name, SetbackCleared(), "the app was deleted")])
+    return Plan(list(_with_one_setback(steps)), waiting, bool(roster.due or roster.leaving))
 
 
-def _way_out(scene: Scene) -> str:
-    """Advice for a rollout that will not go on by itself."""
-    if not scene.old or any(cluster.state != "ready" for cluster in scene.clusters.values()):
-        return ""
-    more = scene.app.rollout.unavailable(scene.wanted) + 1
-    return f". Add a node, or deploy with `max_unavailable = {more}` under [rollout] so that an old cluster makes room"
+def _tend(scene: Scene, due: dict[str, None]) -> dict[str, list[Step]]:
+    """A cluster stays due until it is found in order, so a step that is lost is made again."""
+    roster, tended, count = scene.roster, {}, 0
+    for id in list(itertools.islice(due, _LOOKS)):
+        cluster = scene.clusters.get(id)
+        if cluster and cluster.state == "draining" and due is roster.due:
+            roster.leaving[id] = due.pop(id)
+        elif cluster and (steps := tend(scene, cluster)):
+            tended[id] = steps
+            if (count := count + len(steps)) >= _STEPS:
+                break
+        elif cluster is None or cluster.state == "draining" or scene.world.blueprint(cluster):
+            del due[id]
+            if cluster and gaps(scene, cluster):
+                roster.short[id] = None
+            else:
+                roster.short.pop(id, None)
+    return tended
 
 
-def _claim(cluster: Cluster, need: Need, node: Node, why: str, rng: Random) -> list[Change]:
-    role, share = need
-    id = cluster.head if role == HEAD else f"{cluster.id}.{role}.{_suffix(rng, 8)}"
-    claim = Claim(id, cluster.app, cluster.id, role, node.name, cluster.node, share)
-    return [
-        Change(node.name, ShareTaken(id, share, node.machine.boot), f"{id} takes {share}"),
-        Change(id, ClaimPlaced(claim), f"placed on {node.name}: {why}"),
-    ]
+def _with_one_setback(steps: list[Step]) -> Iterator[Step]:
+    noted = False
+    for step in steps:
+        backs_off = any(isinstance(change.event, BackedOff) for change in step)
+        yield [change for change in step if not isinstance(change.event, BackedOff)] if noted and backs_off else step
+        noted |= backs_off
 
 
-def _suffix(rng: Random, length: int) -> str:
-    return "".join(rng.choices(string.ascii_lowercase + string.digits, k=length))
+def _retire(scene: Scene, busy: Collection[str]) -> Iterator[tuple[str, Step]]:
+    """Take away surplus clusters, and those of other versions as far as the rollout allows."""
+    for cluster, why in _unwanted(scene):
+        if cluster.id not in busy:
+            yield cluster.id, drain(cluster, why)
+
+
+def _unwanted(scene: Scene) -> Iterator[tuple[Cluster, str]]:
+    version, wanted = scene.app.version, scene.wanted
+    surplus = scene.count(True) - len(scene.moves) - wanted
+    if surplus > 0:
+        # A move is given up first, since its two clusters count as one.
+        spare = [new for new, _ in scene.moves] or itertools.islice(_least_useful(scene), surplus)
+        yield from ((cluster, f"the app needs only {wanted}") for cluster in spare)
+        return
+    yield from ((old, f"{new.id} is ready on {new.tier} nodes") for new, old in scene.moves if new.state == "ready")
+    if not scene.count(False):
+        return
+    why = f"version {version} replaces it" if scene.version else "the app has no version to run"
+    yield from ((cluster, why) for cluster in scene.each(False, ["starting"]))
+    unheard = [cluster for cluster in scene.unheard if cluster.version != version]
+    serving = scene.count(True, ["ready"]) - (len(scene.unheard) - len(unheard))
+    spare_old = scene.count(False, ["ready"]) - max(scene.allotment.fewest - serving, 0)
+    heard = (cluster for cluster in scene.each(False, ["ready"]) if cluster.node not in scene.silent)
+    yield from ((cluster, why) for cluster in itertools.islice(itertools.chain(unheard, heard), max(spare_old, 0)))
+
+
+def _least_useful(scene: Scene) -> Iterator[Cluster]:
+    """Those that serve nothing come first, then the costly. Those that make up the stable floor come last."""
+    yield from (cluster for cluster in scene.unheard if cluster.version == scene.app.version)
+    yield from scene.each(True, ["starting"])
+
+    def heard(tier: str) -> Iterator[Cluster]:
+        return (cluster for cluster in scene.each(True, ["ready"], [tier]) if cluster.node not in scene.silent)
+
+    stable = heard("stable")
+    yield from heard("mixed")
+    yield from itertools.islice(stable, max(scene.count(True, ["ready"], ["stable"]) - scene.allotment.stable, 0))
+    yield from heard("cheap")
+    yield from stable

@@ -1,63 +1,23 @@
 """The only way in which state is written."""
 
+import asyncio
 import contextlib
-import datetime
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct, json, structs
-
 from astraray.errors import Unavailable
 from astraray_control.store import etcd
+from astraray_control.store.drafts import event_key, now, pack, writes
 from astraray_control.store.mirror import Mirror
-from astraray_control.store.state import Change, Conflict, Draft, Entity, Event, Ref, State
+from astraray_control.store.state import Draft, Entity, Ref, State, Step
 
-Step = Sequence[Change]
-"""Changes that commit together or not at all."""
-MAX_STEP = etcd.MAX_OPERATIONS // 2 - 1  # a change writes an event and a state key
-_FULL_DRAFT = 2**19  # leaves room for one more step within etcd's 1.5 MiB
-
-
-class Record(Struct):
-    """An event as it is stored."""
-
-    at: str
-    by: str
-    why: str
-    event: Event
-
-
-def drafts(state: State, steps: Iterable[Step]) -> Iterator[Draft]:
-    """Pack the steps that fit the state into transactions. The state must show each before the next is asked for."""
-    draft = Draft(state)
-    for step in steps:
-        if len(draft.changes) + len(step) > MAX_STEP or draft.size > _FULL_DRAFT:
-            yield draft
-            draft = Draft(state)
-        with contextlib.suppress(Conflict):
-            draft.add(step)
-    yield draft
-
-
-def records(state: State, draft: Draft, seqs: Mapping[Ref, int], by: str) -> Iterator[tuple[str, bytes | None]]:
-    """Yield the keys that a draft writes, or deletes if the value is None. `seqs` says where its streams end."""
-    seqs = dict(seqs)
-    at = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-    for id, event, why in draft.changes:
-        seqs[event.entity, id] += 1
-        yield _event_key(state, event.entity, id, seqs[event.entity, id]), json.encode(Record(at, by, why, event))
-    for ref, entity in draft.after.items():
-        yield state.key(*ref), None if entity is None else json.encode(structs.replace(entity, seq=seqs[ref]))
-
-
-def _event_key(state: State, kind: type[Entity], id: str, seq: int) -> str:
-    return f"{state.stream(kind, id)}/{seq:010d}"
+__all__ = ["Step", "Store"]
 
 
 class Store:
     def __init__(self, client: etcd.Etcd, mirror: Mirror, state: State) -> None:
-        self._etcd = client
-        self._mirror = mirror
+        self.etcd = client
+        self.mirror = mirror
         self.state = state
 
     async def execute(self, decide: Callable[[], Step], by: str) -> None:
@@ -67,45 +27,92 @@ class Store:
                 return
         raise Unavailable("the change kept losing to others that were made at the same time; try again")
 
-    async def commit(self, steps: Iterable[Step], by: str, guards: Sequence[Any] = ()) -> int:
-        """Commit the steps that still fit, many to a transaction, and return how many did not.
+    async def commit(self, steps: Iterable[Step], by: str, guards: Sequence[Any] = ()) -> list[Step]:
+        """Commit the steps that still fit, many to a transaction, and return those that did not.
 
         On return the state shows what was committed. `guards` are further compares for each transaction.
         """
-        steps = list(steps)
-        taken = [draft.steps for draft in drafts(self.state, steps) if await self.write(draft, by, guards)]
-        return len(steps) - sum(taken)
+        lost: list[Step] = []
+        while steps:
+            drafts, steps, unfit = pack(self.state, steps)
+            failed = await self._write(drafts, {}, by, guards)
+            # A name is taken to be new until etcd says otherwise, which spares a million joins a read each.
+            if reborn := [draft for draft in failed if any(self._births(draft))]:
+                ends = {ref: await self._last_seq(*ref) for draft in reborn for ref in self._births(draft)}
+                failed = [draft for draft in failed if draft not in reborn] + await self._write(
+                    reborn, ends, by, guards
+                )
+            lost += unfit + [step for draft in failed for step in draft.steps]
+        return lost
 
-    async def write(self, draft: Draft, by: str, guards: Sequence[Any] = (), also: Sequence[Any] = ()) -> bool:
-        if not draft.changes:
-            return True
-        compares = list(guards)
-        seqs = {}
-        for (kind, id), (revision, seq) in draft.before.items():
-            compares.append(etcd.unchanged(self.state.key(kind, id), revision))
-            if not revision:
-                seq = await self._last_seq(kind, id) if kind.reborn else 0
-                compares.append(etcd.unchanged(_event_key(self.state, kind, id, seq + 1), 0))
-            seqs[kind, id] = seq
-        writes = records(self.state, draft, seqs, by)
-        operations = [etcd.delete(key) if value is None else etcd.put(key, value) for key, value in writes]
-        committed, revision = await self._etcd.transact(compares, [*also, *operations])
-        await (self._mirror.reach(revision) if committed else self._approach(revision))
-        return committed
+    async def found(self, step: Step, by: str, marks: Mapping[str, bytes]) -> bool:
+        """Commit a store's first step, together with some keys that are no entities."""
+        draft = Draft(State(self.state.kinds.values(), self.state.pool))
+        draft.add(step)
+        batch = etcd.Batch()
+        batch.add(self._conditions(draft, {}), [*writes(self.state, draft, {}, now(), by)])
+        batch.request.success.extend(etcd.put(key, value) for key, value in marks.items())
+        batch.request.compare.extend(etcd.unchanged(self.state.key(*ref), 0) for ref in draft.before)
+        return all((await self.etcd.send(batch))[0])
+
+    async def _write(self, drafts: list[Draft], ends: Mapping[Ref, int], by: str, guards: Sequence[Any]) -> list[Draft]:
+        """Return the drafts that lost. etcd works on one transaction while the next is being made."""
+        sending = []
+        for batch in self._batches(drafts, ends, by, guards):
+            sending.append(asyncio.ensure_future(self.etcd.send(batch)))
+            await asyncio.sleep(0)
+        outcomes: list[bool] = []
+        newest = seen = 0
+        for reply in await asyncio.gather(*sending, return_exceptions=True):
+            if isinstance(reply, BaseException):
+                raise reply
+            outcomes += reply[0]
+            newest, seen = max(newest, reply[1] * any(reply[0])), max(seen, reply[1])
+        await self.mirror.reach(newest, timeout=30)
+        await self._approach(seen)
+        return [draft for draft, committed in zip(drafts, outcomes, strict=True) if not committed]
+
+    def _batches(
+        self, drafts: list[Draft], ends: Mapping[Ref, int], by: str, guards: Sequence[Any]
+    ) -> Iterator[etcd.Batch]:
+        at, batch = now(), etcd.Batch(guards)
+        for draft in drafts:
+            if batch.full:
+                yield batch
+                batch = etcd.Batch(guards)
+            batch.add(self._conditions(draft, ends), writes(self.state, draft, ends, at, by))
+        if drafts:
+            yield batch
+
+    def _births(self, draft: Draft) -> Iterator[Ref]:
+        return (ref for ref, (revision, _) in draft.before.items() if not revision and ref[0].reborn)
+
+    def _conditions(self, draft: Draft, ends: Mapping[Ref, int]) -> Iterator[etcd.Condition]:
+        state = self.state
+        for (kind, id), (revision, _) in draft.before.items():
+            yield etcd.Condition(state.key(kind, id), revision)
+            if revision or not kind.reborn:
+                continue
+            if end := ends.get((kind, id)):
+                yield etcd.Condition(event_key(state, kind, id, end), None)
+                yield etcd.Condition(event_key(state, kind, id, end + 1), 0)
+            else:
+                yield etcd.Condition(state.stream(kind, id) + "/", 0, prefix=True)
 
     async def refresh(self, kind: type[Entity], id: str) -> None:
         """Wait until the state shows the latest write of one entity, whichever server made it."""
-        record, revision = await self._etcd.get(self.state.key(kind, id))
+        record, revision = await self.etcd.get(self.state.key(kind, id))
         if record:
-            await self._mirror.reach(record.mod_revision)
+            await self.mirror.reach(record.mod_revision)
         elif id in self.state[kind]:
             await self._approach(revision)
 
     async def _approach(self, revision: int) -> None:
         # On a shared etcd, the latest revision may be a stranger's write that our watch never sees.
         with contextlib.suppress(Unavailable):
-            await self._mirror.reach(revision, timeout=0.25)
+            await self.mirror.reach(revision, timeout=0.25)
 
     async def _last_seq(self, kind: type[Entity], id: str) -> int:
-        last = await self._etcd.last_key(self.state.stream(kind, id) + "/")
+        stream = self.state.stream(kind, id)
+        last = await self.etcd.last_key(f"{stream}/0", f"{stream}/:")
         return int(last.rpartition(b"/")[2]) if last else 0

@@ -1,7 +1,8 @@
 """The few etcd calls that we make, on the stubs of etcd-sdk-python, with failover between members."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from typing import Any
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import grpc
@@ -11,9 +12,14 @@ from astraray.channels import Channels
 from astraray.errors import AstraRayError, InvalidInput, Unavailable
 from astraray.tls import Identity, is_loopback
 
-MAX_OPERATIONS = 128
 _TIMEOUT = 3
+_BATCH_TIMEOUT = 10
+# Nested transactions share etcd's limit of 128 operations by depth, so 16 groups of 16 leave 96 for each.
+_FAN = 16
+BATCH = _FAN * _FAN
+_FULL_BATCH = 2**19  # leaves room for one more within etcd's 1.5 MiB
 _PAGE = 5000
+_MOD = rpc.Compare.MOD
 # A member that is cut off from its leader then says so, instead of keeping a watch silent.
 _NEEDS_LEADER = (("hasleader", "true"),)
 # etcd hangs up on a client that pings more often than every 5 s.
@@ -22,6 +28,10 @@ _OPTIONS = {"grpc.keepalive_time_ms": 6000, "grpc.http2.bdp_probe": 0, "grpc.htt
 
 class Full(AstraRayError):
     code, http_status, grpc_status = "store_full", 507, "FAILED_PRECONDITION"
+
+
+class Compacted(Unavailable):
+    pass
 
 
 def put(key: str, value: bytes, lease: int = 0) -> Any:
@@ -39,6 +49,50 @@ def unchanged(key: str, revision: int) -> Any:
 
 def _end(prefix: str) -> bytes:
     return prefix[:-1].encode() + bytes([ord(prefix[-1]) + 1])
+
+
+class Condition(NamedTuple):
+    key: str
+    revision: int | None
+    """When the key was last written. Zero means that it does not exist, and None that it does."""
+    prefix: bool = False
+
+
+class Batch:
+    """Many small transactions in one request, each with its own conditions."""
+
+    def __init__(self, guards: Sequence[Any] = ()) -> None:
+        self.request = rpc.TxnRequest(compare=guards)
+        self.count = 0
+        self._size = 0
+
+    @property
+    def full(self) -> bool:
+        return self.count == BATCH or self._size > _FULL_BATCH
+
+    def add(self, conditions: Iterable[Condition], writes: Iterable[tuple[str, bytes | None, str]]) -> None:
+        """Each write is a key, its value or None to delete it, and the end of a range to delete."""
+        if self.count % _FAN == 0:
+            self._group = self.request.success.add().request_txn.success
+        self.count += 1
+        own = self._group.add().request_txn
+        compare, operate = own.compare.add, own.success.add
+        for key, revision, prefix in conditions:
+            added = compare()
+            added.key, added.target, added.mod_revision = key.encode(), _MOD, revision or 0
+            if revision is None:
+                added.result = rpc.Compare.GREATER
+            if prefix:
+                added.range_end = _end(key)
+        for key, value, end in writes:
+            if value is None:
+                deletion = operate().request_delete_range
+                deletion.key, deletion.range_end = key.encode(), end.encode()
+            else:
+                addition = operate().request_put
+                addition.key, addition.value = key.encode(), value
+                self._size += len(value)
+            self._size += 2 * len(key)
 
 
 class Etcd:
@@ -74,14 +128,29 @@ class Etcd:
                     yield record
                 more = reply.more
 
-    async def latest(self, prefix: str, limit: int, before: int = 0) -> list[Any]:
-        """Return the records under a prefix that were written last, the newest first."""
-        newest = max(before - 1, 1) if before else 0
-        return await self._descending(prefix, sort_target=rpc.RangeRequest.MOD, limit=limit, max_mod_revision=newest)
+    async def first(self, prefix: str, limit: int) -> tuple[list[Any], int]:
+        """Return the first records under a prefix, and how many there are in all."""
+        reply = await self._read(rpc.RangeRequest(key=prefix.encode(), range_end=_end(prefix), limit=limit))
+        return list(reply.kvs), reply.count
 
-    async def last_key(self, prefix: str) -> bytes:
-        records = await self._descending(prefix, sort_target=rpc.RangeRequest.KEY, limit=1, keys_only=True)
+    async def latest(self, prefix: str, limit: int, oldest: int = 0, newest: int = 0) -> list[Any]:
+        """Return the records under a prefix that were written last, the newest first. Zero sets no bound."""
+        bounds = {"limit": limit, "min_mod_revision": oldest, "max_mod_revision": newest}
+        return await self._descending(prefix.encode(), _end(prefix), sort_target=rpc.RangeRequest.MOD, **bounds)
+
+    async def last_key(self, start: str, end: str) -> bytes:
+        records = await self._descending(start.encode(), end.encode(), limit=1, keys_only=True)
         return bytes(records[0].key) if records else b""
+
+    async def send(self, batch: Batch) -> tuple[list[bool], int]:
+        """Return which of a batch's transactions committed, and etcd's revision."""
+        reply = await self._call(rpc.KVStub, "Txn", batch.request, _BATCH_TIMEOUT if batch.count > _FAN else _TIMEOUT)
+        outcomes = [own.response_txn.succeeded for group in reply.responses for own in group.response_txn.responses]
+        return outcomes or [False] * batch.count, reply.header.revision
+
+    async def compact(self, revision: int) -> None:
+        with contextlib.suppress(Compacted):
+            await self._call(rpc.KVStub, "Compact", rpc.CompactionRequest(revision=revision))
 
     async def transact(self, compares: Sequence[Any], operations: Sequence[Any]) -> tuple[bool, int]:
         reply = await self._call(rpc.KVStub, "Txn", rpc.TxnRequest(compare=compares, success=operations))
@@ -114,8 +183,8 @@ class Etcd:
         finally:
             call.cancel()
 
-    async def _descending(self, prefix: str, **options: int) -> list[Any]:
-        span = {"key": prefix.encode(), "range_end": _end(prefix)}
+    async def _descending(self, start: bytes, end: bytes, **options: int) -> list[Any]:
+        span = {"key": start, "range_end": end}
         return list((await self._read(rpc.RangeRequest(sort_order=rpc.RangeRequest.DESCEND, **span, **options))).kvs)
 
     async def _read(self, request: Any) -> Any:
@@ -124,15 +193,17 @@ class Etcd:
                 return await self._call(rpc.KVStub, "Range", request)
             except Unavailable:
                 continue
-        return await self._call(rpc.KVStub, "Range", request)
+        return await self._call(rpc.KVStub, "Range", request, _BATCH_TIMEOUT if request.range_end else _TIMEOUT)
 
-    async def _call(self, stub: Any, method: str, request: Any) -> Any:
+    async def _call(self, stub: Any, method: str, request: Any, timeout: float = _TIMEOUT) -> Any:
         channel = self._channels.current
         try:
-            return await getattr(stub(channel), method)(request, timeout=_TIMEOUT, metadata=_NEEDS_LEADER)
+            return await getattr(stub(channel), method)(request, timeout=timeout, metadata=_NEEDS_LEADER)
         except grpc.aio.AioRpcError as failure:
             if "database space exceeded" in (failure.details() or ""):
                 raise await self._full() from None
+            if "has been compacted" in (failure.details() or ""):
+                raise Compacted("etcd dropped the revision that was being read; try again") from None
             raise self._explain(channel, failure) from None
 
     async def _full(self) -> Full:

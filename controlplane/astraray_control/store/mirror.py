@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,16 +16,20 @@ from astraray_control.store.state import EVENTS, ROOT, State
 log = logging.getLogger(__name__)
 _EVENTS = EVENTS.encode()
 _DELETE = 1
+_RECENT = 10_000
 _REVISION = "revision"
 
 
 class Mirror:
     """One watch feeds all the states, so no reader ever sees half a transaction."""
 
-    def __init__(self, etcd: Etcd, states: Sequence[State]) -> None:
+    def __init__(self, etcd: Etcd, states: Sequence[State], beside: "Mirror | None" = None) -> None:
+        """It wakes the watchers of the mirror `beside` it too, so a reader of two etcds waits in one place."""
         self._etcd = etcd
         self._states = states
-        self._watchers: dict[str, set[asyncio.Event]] = defaultdict(set)
+        self._watchers: dict[str, set[asyncio.Event]] = beside._watchers if beside else defaultdict(set)
+        self.recent: deque[Any] = deque(maxlen=_RECENT)
+        """The records of the latest events."""
         self.revision = 0
         self.synced = asyncio.Event()
 
@@ -55,6 +59,8 @@ class Mirror:
         return woken
 
     async def reach(self, revision: int, timeout: float = 5) -> None:
+        if self.revision >= revision:
+            return
         try:
             with self.watching(_REVISION) as changed:
                 async with asyncio.timeout(timeout):
@@ -79,11 +85,12 @@ class Mirror:
 
     async def _list(self) -> None:
         _, revision = await self._etcd.get(ROOT)
-        records = [record async for record in self._etcd.scan(ROOT, revision, skip=EVENTS)]
+        records = {record.key: record async for record in self._etcd.scan(ROOT, revision, skip=EVENTS)}
         for state in self._states:
-            state.clear()
-        for record in records:
-            self._take(record, deleted=False)
+            for ref in [ref for ref in state.refs() if state.key(*ref).encode() not in records]:
+                state.set(*ref, None)
+        for key, record in records.items():
+            self._take(key, record.value, record.mod_revision, set())
         self.revision = revision
 
     async def _follow(self) -> bool:
@@ -97,27 +104,34 @@ class Mirror:
                     break
                 if reply.created:
                     self.synced.set()
-                    self._wake(list(self._watchers))
+                    self.wake(list(self._watchers))
+                topics = {_REVISION}
                 for event in reply.events:
-                    self.revision = event.kv.mod_revision
-                    if not event.kv.key.startswith(_EVENTS):
-                        self._take(event.kv, deleted=event.type == _DELETE)
-                self._wake([_REVISION])
+                    record = event.kv
+                    if (key := record.key).startswith(_EVENTS):
+                        self.recent.append(record)
+                    else:
+                        self._take(key, None if event.type == _DELETE else record.value, record.mod_revision, topics)
+                if reply.events:
+                    self.revision = record.mod_revision
+                self.wake(topics)
         return True
 
-    def _take(self, record: Any, *, deleted: bool) -> None:
-        key = record.key.decode(errors="replace")
+    def _take(self, raw_key: bytes, value: bytes | None, revision: int, topics: set[str]) -> None:
+        key = raw_key.decode(errors="replace")
         for state in self._states:
             if ref := state.locate(key):
                 try:
-                    new = None if deleted else msgspec.json.decode(record.value, type=ref[0])
+                    new = None if value is None else msgspec.json.decode(value, type=ref[0])
                 except (msgspec.DecodeError, UnicodeDecodeError, AstraRayError) as error:
                     log.error("ignoring the unreadable value of %s (%s); run `astraray admin verify`", key, error)
                     return
-                old = state.set(*ref, new, record.mod_revision)
-                self._wake([ref[0].kind, *(old.topics() if old else ()), *(new.topics() if new else ())])
+                if known := state.set(*ref, new, revision) or new:
+                    topics.add(known.kind)
+                    topics.update((new or known).topics())
+                return
 
-    def _wake(self, topics: Iterable[str]) -> None:
+    def wake(self, topics: Iterable[str]) -> None:
         for topic in topics:
             for changed in self._watchers.get(topic, ()):
                 changed.set()

@@ -27,7 +27,7 @@ def command(folder: Path, authority: Authority, port: int, peer_port: int, progr
         # A lone member elects itself, and every start waits for that.
         "heartbeat-interval": 40,
         "election-timeout": 200,
-        "auto-compaction-retention": "1h",
+        "quota-backend-bytes": 8 * 2**30,
         "logger": "zap",
         "log-level": "error",
     }

@@ -1,23 +1,28 @@
 """Entities, events, and the state that they add up to. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from msgspec import Struct, json, structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 ROOT = "/astraray/"
 EVENTS = ROOT + "events/"
+ENDED = ROOT + "ended/"
 FORMAT_KEY = ROOT + "format"
 FORMAT = 1
+SNAPSHOT = "snapshot"
 
 
-class Entity(Struct, frozen=True, kw_only=True):
+class Entity(Struct, frozen=True, kw_only=True, gc=False):
     kind: ClassVar[str]
     reborn: ClassVar[bool] = False
     """Its id may be used again after its removal. Its stream then goes on where it ended."""
     leased: ClassVar[bool] = False
     """It says who is alive, and goes with their lease. It has no events."""
+    kept: ClassVar[int] = 16
+    """Its stream keeps between this many events and twice as many. A snapshot stands for the older ones."""
 
     seq: int = 0
     """The number of the last event applied."""
@@ -35,7 +40,7 @@ class Conflict(Exception):
     """An event no longer fits the state. Decide again."""
 
 
-class Event(Struct, frozen=True, tag_field="type", tag=True):
+class Event(Struct, frozen=True, tag_field="type", tag=True, gc=False):
     entity: ClassVar[type[Entity]]
     creates: ClassVar[bool] = False
 
@@ -50,15 +55,20 @@ class Change(NamedTuple):
     why: str
 
 
+Step = Sequence[Change]
+"""Changes that commit together or not at all."""
 E = TypeVar("E", bound=Entity)
 Ref = tuple[type[Entity], str]
 
 
-def apply(old: Entity | None, event: Event, seq: int) -> Entity | None:
+def apply(old: Entity | None, event: Event) -> Entity | None:
     if old is None and not event.creates:
         raise Conflict(f"{type(event).__name__} names something that is gone")
-    new = event.apply(old)
-    return None if new is None else structs.replace(new, seq=seq)
+    return event.apply(old)
+
+
+def numbered(entity: Entity | None, seq: int) -> Entity | None:
+    return None if entity is None else replace(entity, seq=seq)
 
 
 class State:
@@ -69,8 +79,9 @@ class State:
         self.kinds = {kind.kind: kind for kind in kinds}
         self._scope = f"{pool}/" if pool else ""
         self._tables: dict[type[Entity], dict[str, Any]] = {kind: {} for kind in self.kinds.values()}
+        self._revisions: dict[type[Entity], dict[str, int]] = {kind: {} for kind in self._tables}
         self._groups: dict[tuple[type[Entity], str | None], dict[str, Any]] = defaultdict(dict)
-        self.revisions: dict[Ref, int] = {}
+        self._observers: dict[type[Entity], list[Callable[[Any, Any], None]]] = {kind: [] for kind in self._tables}
 
     def __getitem__(self, kind: type[E]) -> Mapping[str, E]:
         return self._tables[kind]
@@ -78,11 +89,27 @@ class State:
     def of(self, kind: type[E], app: str) -> Mapping[str, E]:
         return self._groups.get((kind, app), {})
 
+    def revision(self, kind: type[Entity], id: str) -> int:
+        """When it was last written, or zero if it does not exist."""
+        return self._revisions[kind].get(id, 0)
+
+    def refs(self) -> Iterable[Ref]:
+        return ((kind, id) for kind, table in self._tables.items() for id in table)
+
+    def observe(self, kind: type[E], observer: Callable[[E | None, E | None], None]) -> None:
+        """Have an index told of each entity before and after a change. The rest of its transaction may yet follow."""
+        self._observers[kind].append(observer)
+
     def key(self, kind: type[Entity], id: str) -> str:
         return f"{ROOT}{kind.kind}/{self._scope}{id}"
 
     def stream(self, kind: type[Entity], id: str) -> str:
         return f"{EVENTS}{kind.kind}/{self._scope}{id}"
+
+    @property
+    def ended(self) -> str:
+        """Under this prefix, in the order of their ends, are the streams of entities that are gone."""
+        return f"{ENDED}pools/{self.pool}/" if self.pool else f"{ENDED}root/"
 
     def locate(self, key: str) -> Ref | None:
         name, _, rest = key.removeprefix(ROOT).partition("/")
@@ -96,48 +123,49 @@ class State:
         old: Entity | None = table.get(id)
         if new is not None:
             table[id] = new
-            self.revisions[kind, id] = revision
-            if new.group():
-                self._groups[kind, new.group()][id] = new
-        elif old is not None:
-            del table[id], self.revisions[kind, id]
+            self._revisions[kind][id] = revision
+            if group := new.group():
+                self._groups[kind, group][id] = new
+        elif old is None:
+            return None
+        else:
+            del table[id], self._revisions[kind][id]
             self._groups[kind, old.group()].pop(id, None)
             if not self._groups[kind, old.group()]:
                 del self._groups[kind, old.group()]
+        for observer in self._observers[kind]:
+            observer(old, new)
         return old
-
-    def clear(self) -> None:
-        for table in self._tables.values():
-            table.clear()
-        self._groups.clear()
-        self.revisions.clear()
 
 
 class Draft:
-    """Changes applied on top of a state, which stays as it is: the content of one transaction."""
+    """Changes applied on top of a state, which stays as it is. They commit only if what they read is unchanged."""
+
+    __slots__ = ("_state", "after", "before", "changes", "steps")
 
     def __init__(self, state: State) -> None:
         self._state = state
         self.changes: list[Change] = []
+        self.steps: list[Step] = []
         self.before: dict[Ref, tuple[int, int]] = {}
         """The revision and the last event's number that the decision saw."""
         self.after: dict[Ref, Entity | None] = {}
-        self.steps = 0
-        self.size = 0
-        """At least as many bytes as the changes and the entities take."""
 
-    def add(self, step: Iterable[Change]) -> None:
+    def add(self, step: Step) -> None:
         """Take all of a step, or raise `Conflict` and take none of it."""
-        step = list(step)
+        before: dict[Ref, tuple[int, int]] = {}
         after: dict[Ref, Entity | None] = {}
         for id, event, _ in step:
             ref = event.entity, id
-            old = after[ref] if ref in after else self.after.get(ref, self._state[event.entity].get(id))
-            after[ref] = apply(old, event, old.seq + 1 if old else 1)
-        for ref in after.keys() - self.before.keys():
-            seen = self._state[ref[0]].get(ref[1])
-            self.before[ref] = self._state.revisions.get(ref, 0), seen.seq if seen else 0
+            if ref in after:
+                old = after[ref]
+            elif ref in self.after:
+                old = self.after[ref]
+            else:
+                old = self._state[event.entity].get(id)
+                before[ref] = (self._state.revision(*ref), old.seq) if old else (0, 0)
+            after[ref] = apply(old, event)
+        self.before |= before
         self.after |= after
         self.changes += step
-        self.steps += 1
-        self.size += len(json.encode((step, list(after.values()))))
+        self.steps.append(step)

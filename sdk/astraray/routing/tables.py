@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import random
 import secrets
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from astraray.manifest import suggest
 from astraray.routing.messages import FROM_AGENT, FromAgent
 from astraray.routing.router import Router
 from astraray_proto import api_pb2_grpc
-from astraray_proto.api_pb2 import AppRoutes, Route, RouterReport, RouteUpdate
+from astraray_proto.api_pb2 import AppRoutes, Position, Route, RouterReport, RouteUpdate
 
 log = logging.getLogger(__name__)
 SUBSET = 512
@@ -30,6 +31,7 @@ class Table:
         self.callers: frozenset[str] = frozenset()
         self.servers: list[str] = []
         self.position = (0, 0)
+        self.pools: dict[str, Position] = {}
 
     def apply(self, update: RouteUpdate) -> set[str] | None:
         """Return the apps that changed, or None if the update is older than the table and was ignored."""
@@ -38,11 +40,14 @@ class Table:
         self.position = update.epoch, update.revision
         self.callers, self.servers = frozenset(update.callers), list(update.servers)
         changed = set(self.apps if update.whole else update.removed_apps)
-        for app in changed:
-            self.apps.pop(app, None)
+        dropped = {app: self.apps.pop(app, AppRoutes()) for app in changed}
+        for pool, position in update.pools.items():
+            self.pools[pool] = Position(epoch=position.epoch, revision=position.revision)
         for change in update.apps:
             removed = set(change.removed)
-            before = self.apps.get(change.app, AppRoutes()).added
+            before = list(self.apps.get(change.app, AppRoutes()).added)
+            # Of a pool that this server knows less about than we do, we keep what we have.
+            before += (route for route in dropped.get(change.app, AppRoutes()).added if route.pool not in update.pools)
             routes = self.apps[change.app] = AppRoutes()
             routes.CopyFrom(change)
             routes.ClearField("removed")
@@ -53,7 +58,13 @@ class Table:
         epoch, revision = self.position
         apps = self.apps.values()
         return RouteUpdate(
-            epoch=epoch, revision=revision, whole=True, apps=apps, callers=self.callers, servers=self.servers
+            epoch=epoch,
+            revision=revision,
+            whole=True,
+            apps=apps,
+            callers=self.callers,
+            servers=self.servers,
+            pools=self.pools,
         )
 
 
@@ -109,7 +120,7 @@ class Routers:
                     if not self.loaded.is_set() and isinstance(self._problem, Unavailable):
                         self._load()
                     self.loaded.set()
-                    await asyncio.sleep(0.25)
+                    await asyncio.sleep(random.uniform(0.1, 0.4))
 
     async def _watch(self, channel: grpc.aio.Channel) -> None:
         call = api_pb2_grpc.FleetStub(channel).WatchRoutes()
@@ -127,7 +138,9 @@ class Routers:
 
     async def _report(self, call: "grpc.aio.StreamStreamCall[RouterReport, RouteUpdate]") -> None:
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            await call.write(self._hello)
+            hello = RouterReport(pools=self.table.pools)
+            hello.MergeFrom(self._hello)
+            await call.write(hello)
             told: dict[str, int] = {}
             while True:
                 waiting = {app: count for app, router in self._routers.items() if (count := router.take_waiting())}
