@@ -43,7 +43,7 @@ async def drop_ended_streams(store: Store, before: str, keep: int) -> int:
     state = store.state
     marks, count = await store.etcd.first(state.ended, _AT_ONCE)
     due = [mark for at, mark in enumerate(marks) if at < count - keep or mark.key < (state.ended + before).encode()]
-    batch, streams = etcd.Batch(), set()
+    batch, streams = etcd.Batch(), set[str]()
     for mark in due:
         _, kind_name, id = mark.key.decode().removeprefix(state.ended).split("/", 2)
         kind = state.kinds[kind_name]

@@ -62,6 +62,10 @@ class Presence:
         self.in_root, self.in_pool = Lease(ledger.root), Lease(ledger.pool)
         self._marks: dict[Lease, Entity] = {self.in_root: me, self.in_pool: Seat(me.api, me.nodes, me.shards)}
 
+    @property
+    def healthy(self) -> bool:
+        return self.in_root.healthy and self.in_pool.healthy
+
     def others(self) -> list[Server]:
         """Of all pools."""
         return [server for server in self._world.root[Server].values() if server.name != self.me.name]

@@ -10,12 +10,12 @@ from pathlib import Path
 from astraray import aio, deploying, folders
 from astraray.credentials import LOCAL, saved_fleet
 from astraray.errors import Unavailable
-from astraray.manifest import Manifest, Resources, parse_manifest, read_manifest
+from astraray.manifest import HEAD, Manifest, Resources, parse_manifest, read_manifest
 from astraray.progress import Progress, Step
 from astraray.runtimes import this_platform
 from astraray_agent.processes import ProcessTree, describe_exit, log_tail, sweep
-from astraray_control.model.nodes import Machine, Node
-from astraray_control.scheduling.placement import check_fit, needs_of
+from astraray_control.scheduling.capacity import check_fit
+from astraray_control.scheduling.placement import roles_of
 from astraray_ops.daemon import ready_file
 from astraray_ops.local_layout import Layout, Part, free_ports
 
@@ -25,9 +25,13 @@ MAX_NODES = 8
 def nodes_for(manifest: Manifest, size: Resources) -> int:
     """Enough for the app's clusters, and two if it has more than one."""
     clusters = min(max(manifest.scale.bounds[0], 1), MAX_NODES)
-    members = needs_of(manifest, {name: group.count for name, group in manifest.workers.items()})
+    shapes = list(manifest.variants().values())
+    shape = next(
+        (it for it in shapes if all(size.covers(it.shape(role).needs) for role in (HEAD, *it.workers))), manifest
+    )
+    members = [shape.shape(role).needs for role in roles_of({name: it.count for name, it in shape.workers.items()})]
     free: list[Resources] = []
-    for share in sorted((share for _, share in members * clusters), key=lambda share: (-share.gpus, -share.cpus)):
+    for share in sorted(members * clusters, key=lambda share: (-share.gpus, -share.cpus)):
         at = next((at for at, room in enumerate(free) if room.covers(share)), len(free))
         free[at : at + 1] = [(free[at] if at < len(free) else size) - share]
         if len(free) == MAX_NODES:
@@ -39,8 +43,7 @@ def nodes_for(manifest: Manifest, size: Resources) -> int:
 async def running_app(folder: Path, nodes: int | None, size: Resources, progress: Progress) -> AsyncIterator[aio.App]:
     manifest = parse_manifest(read_manifest(folder))
     layout = Layout(free_ports(), nodes or (1 if size.gpus else nodes_for(manifest, size)), size)
-    machine = Machine("", "", this_platform(), size)
-    check_fit([Node(str(number), machine, "", "") for number in range(layout.nodes)], manifest, machine.platform)
+    check_fit(layout.nodes, size, this_platform(), manifest)
     async with contextlib.AsyncExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="astraray-run-")))
         # The host reports a failed import just as well, and nothing here could be harmed by it.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from astraray import deploying, folders, values
+from astraray.artifacts import direct
 from astraray.control import Control
 from astraray.errors import DeadlineExceeded, InvalidInput, NotFound
 from astraray.manifest import MAX_CLUSTERS, check_name
@@ -72,8 +73,7 @@ class Fleet:
         progress: Progress = silent,
     ) -> "App":
         """Deploy an app's folder, and return when that version serves. `check` first imports the entry point here."""
-        await deploying.check_manifest(self._control, Path(folder))
-        bundle = await asyncio.to_thread(deploying.prepare, Path(folder), check, progress)
+        bundle = await deploying.prepare_for(self._control, Path(folder), check, progress)
         return await self._launch(bundle, wait, timeout, progress)
 
     async def _launch(self, bundle: deploying.Bundle, wait: bool, timeout: float, progress: Progress) -> "App":
@@ -117,6 +117,21 @@ class Fleet:
                 if undo or not wait or not state.claims:
                     return state
                 await asyncio.sleep(0.1)
+
+    async def put(self, path: str | os.PathLike[str], *, keep_days: float = 30, progress: Progress = silent) -> str:
+        """Store a file or a folder in the fleet, and return its id."""
+        return await direct.put(self._control, Path(path), keep_days, progress)
+
+    async def get(self, artifact: str, path: str | os.PathLike[str], *, progress: Progress = silent) -> Path:
+        """Write what was `put` to a path that does not exist yet."""
+        return await direct.get(self._control, artifact, Path(path), progress)
+
+    async def throttle(self, scope: str = "", rate: int = 0) -> dict[str, int]:
+        """Limit the shard traffic of "fleet", "pool:NAME" or "label:KEY=VALUE", and return all the limits.
+
+        `rate` is in bytes a second, and 0 lifts the limit.
+        """
+        return await direct.throttles(self._control, scope, rate)
 
     async def verify(self) -> Verification:
         """Replay every event, and compare the result with the stored state."""

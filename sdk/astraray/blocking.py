@@ -91,6 +91,9 @@ class Fleet:
     node_totals = _blocking(aio.Fleet.node_totals)
     events = _blocking(aio.Fleet.events)
     drain = _blocking(aio.Fleet.drain)
+    put = _blocking(aio.Fleet.put)
+    get = _blocking(aio.Fleet.get)
+    throttle = _blocking(aio.Fleet.throttle)
     verify = _blocking(aio.Fleet.verify)
 
 

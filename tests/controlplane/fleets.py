@@ -3,19 +3,24 @@
 import itertools
 from random import Random
 
-from astraray.manifest import Resources, parse_manifest
+from astraray.manifest import parse_manifest
 from astraray_control import commands
-from astraray_control.history import broken_invariants
+from astraray_control.audit import broken_invariants
 from astraray_control.model.apps import App, Runtime
 from astraray_control.model.clusters import Claim, Cluster
-from astraray_control.model.fleet import StoreCreated
-from astraray_control.model.nodes import Machine, Node, NodeJoined
-from astraray_control.model.stores import ORIGIN, World
-from astraray_control.nodes.transitions import losses, on_report
-from astraray_control.scheduling.plan import Scene, plan
-from astraray_control.scheduling.verdicts import judge
-from astraray_control.store.state import Change, Draft
-from astraray_proto.internal_pb2 import ClaimReport, Report
+from astraray_control.model.fleet import PoolCreated, StoreCreated
+from astraray_control.model.nodes import Node, NodeJoined
+from astraray_control.model.stores import ORIGIN, POOL_ORIGIN, World
+from astraray_control.nodes.assignments import assign
+from astraray_control.nodes.transitions import GRACE, losses, machine_of, on_report
+from astraray_control.scheduling.allotting import PoolView, allot
+from astraray_control.scheduling.plan import Plan, plan
+from astraray_control.scheduling.scene import Scene
+from astraray_control.scheduling.summaries import summarize
+from astraray_control.scheduling.verdicts import judge, tidy
+from astraray_control.status import app_status
+from astraray_control.store.state import Change, Draft, numbered
+from astraray_proto.internal_pb2 import ClaimReport, Machine, Report, Wanted
 
 GIB = 2**30
 PLATFORM = "linux-64"
@@ -26,26 +31,46 @@ def manifest(toml="", name="ocr"):
     return parse_manifest(f'name = "{name}"\nentrypoint = "app:main"\n{toml}')
 
 
-def machine(cpus=4, gpus=0, boot="first", platform=PLATFORM):
-    return Machine(boot, "127.0.0.1:7000", platform, Resources(cpus, 64 * GIB, gpus))
+def machine(cpus=4, gpus=0, boot="first", platform=PLATFORM, **more):
+    return Machine(
+        boot=boot, address="127.0.0.1:7000", platform=platform, cpus=cpus, memory=64 * GIB, gpus=gpus, **more
+    )
+
+
+def assignments(world, node):
+    assign(wanted := Wanted(), world, node, str.encode)
+    return list(wanted.assignments)
+
+
+def lose(nodes, silent=1, pool=100, now=1000.0):
+    return losses(nodes, silent, pool, now, GRACE)
 
 
 def joined(name, **shape):
-    return [Change(name, NodeJoined(name, machine(**shape), "server", "connection"), "its agent started")]
+    told = machine(**shape)
+    return [
+        Change(name, NodeJoined(name, machine_of(told), "server", "connection", tuple(told.runtimes)), "it started")
+    ]
 
 
 def deployed(world, toml="", code="code", name="ocr", command=""):
-    return commands.deploy(world, manifest(toml, name), code, RUNTIME, command)
+    parsed = manifest(toml, name)
+    return commands.deploy(world, parsed, code, dict.fromkeys(parsed.variants(), RUNTIME), {}, command)
+
+
+def stewardship(world, app, pools):
+    return allot(app, world.version(app.name, app.version), pools) or tidy(world, app, pools)
 
 
 class Fleet:
     """Nodes n0, n1, … and one app, ocr."""
 
-    def __init__(self, nodes=0, cpus=4):
-        self.world, self.silent, self.now, self.rng = World(), set(), 1000.0, Random(0)
+    def __init__(self, nodes=0, cpus=4, pool="default"):
+        self.world, self.silent, self.now, self.rng = World(pool), set(), 1000.0, Random(0)
         self.log = []
         self._revisions = itertools.count(1)
-        self.commit([Change(ORIGIN, StoreCreated(1, "ca"), "")], *(joined(f"n{n}", cpus=cpus) for n in range(nodes)))
+        self.commit([Change(ORIGIN, StoreCreated(1, "ca"), "")], [Change(POOL_ORIGIN, PoolCreated(1, "ca", 1), "")])
+        self.commit(*(joined(f"n{n}", cpus=cpus) for n in range(nodes)))
 
     def commit(self, *steps):
         for step in filter(None, steps):
@@ -54,9 +79,9 @@ class Fleet:
             draft.add(step)
             self.revision = next(self._revisions)
             for ref, entity in draft.after.items():
-                state.set(*ref, entity, self.revision)
+                state.set(*ref, numbered(entity, self.revision), self.revision)
             self.log += step
-            assert not list(broken_invariants(self.world))
+        assert not list(broken_invariants(self.world))
 
     @property
     def app(self):
@@ -69,6 +94,18 @@ class Fleet:
     @property
     def waiting(self):
         return plan(self.scene, self.rng).waiting
+
+    @property
+    def summary(self):
+        return summarize(self.scene, plan(self.scene, Random(0)), with_room=True)
+
+    @property
+    def pools(self):
+        return {self.world.pool.pool: PoolView(self.summary)}
+
+    @property
+    def status(self):
+        return app_status(self.app, self.scene.version, self.pools, 0)
 
     def clusters(self, state=None):
         return [cluster for cluster in self.world.pool[Cluster].values() if state in (None, cluster.state)]
@@ -92,13 +129,15 @@ class Fleet:
         return self
 
     def lose(self, node):
-        self.commit(*losses([self.world.pool[Node][node]], 1, 100))
+        self.commit(*lose([self.world.pool[Node][node]], now=self.now))
         return self
 
     def report(self, claim, phase, **told):
         node = self.world.pool[Node][claim.node]
         report = Report(claims=[ClaimReport(claim=claim.id, phase=phase, **told)])
-        self.commit(*on_report(self.world, node.name, node.machine, node.server, node.connection, report))
+        self.commit(
+            *on_report(self.world, node.name, Machine(boot=node.machine.boot), node.server, node.connection, report)
+        )
         return self
 
     def fail(self, claim, cause="Ray died", app_fault=False):
@@ -109,10 +148,11 @@ class Fleet:
         for _ in range(100):
             if "ocr" not in self.world.root[App]:
                 return self
-            verdict = judge(self.scene)
-            if not (steps := [verdict] if verdict else plan(self.scene, self.rng).steps):
+            verdict = judge(self.scene) or stewardship(self.world, self.app, self.pools)
+            upcoming = Plan([verdict]) if verdict else plan(self.scene, self.rng)
+            if not (upcoming.steps or upcoming.more):
                 return self
-            self.commit(*steps)
+            self.commit(*upcoming.steps)
         raise AssertionError("the scheduler never comes to rest")
 
     def obey(self):

@@ -4,9 +4,11 @@ import asyncio
 from random import Random
 
 from astraray.errors import Unavailable
-from astraray_control import history
+from astraray_control import audit
 from astraray_control.model.apps import App
-from astraray_control.scheduling.plan import Scene, plan
+from astraray_control.scheduling.allotting import PoolView, allot
+from astraray_control.scheduling.plan import plan
+from astraray_control.scheduling.scene import Scene
 from tests.controlplane.fleets import deployed, joined
 
 CA = b"a fleet's CA"
@@ -30,11 +32,20 @@ async def eventually(attempt):
 
 
 async def join(ledger, *nodes, **shape):
-    assert await ledger.pool.commit([joined(node, **shape) for node in nodes], "resource-server") == 0
+    assert await ledger.pool.commit([joined(node, **shape) for node in nodes], "resource-server") == []
 
 
 async def deploy(ledger, toml="", **what):
     await ledger.root.execute(lambda: deployed(ledger.world, toml, **what), "admin")
+    await allot_all(ledger, what.get("name", "ocr"))
+
+
+async def allot_all(ledger, name="ocr"):
+    def decide():
+        app = ledger.world.root[App][name]
+        return allot(app, ledger.world.version(name, app.version), {ledger.world.pool.pool: PoolView(None)})
+
+    await ledger.root.execute(decide, "scheduler")
 
 
 def next_steps(ledger, app="ocr"):
@@ -42,7 +53,7 @@ def next_steps(ledger, app="ocr"):
 
 
 async def problems(ledger):
-    return list((await history.verify(ledger.etcd)).problems)
+    return list((await audit.verify(ledger.etcd)).problems)
 
 
 async def revision(ledger):

@@ -12,19 +12,22 @@ import msgspec
 
 from astraray.errors import InvalidInput, NotFound
 from astraray_control import commands
-from astraray_control.history import broken_invariants
+from astraray_control.audit import broken_invariants
+from astraray_control.janitor import forgettable
 from astraray_control.model.apps import App
 from astraray_control.model.clusters import Cluster, ClusterDraining, ClusterPlaced
 from astraray_control.model.nodes import Node
 from astraray_control.model.stores import World
-from astraray_control.nodes.assignments import assignments
-from astraray_control.nodes.transitions import GRACE, losses, on_report
+from astraray_control.nodes.transitions import GRACE, on_report
+from astraray_control.scheduling.allotting import PoolView
 from astraray_control.scheduling.autoscaling import Autoscaler
-from astraray_control.scheduling.plan import Scene, plan
+from astraray_control.scheduling.plan import plan
+from astraray_control.scheduling.scene import Scene
+from astraray_control.scheduling.summaries import summarize
 from astraray_control.scheduling.verdicts import judge
-from astraray_control.store.commits import drafts, records
+from astraray_control.store.drafts import pack, writes
 from astraray_proto.internal_pb2 import ClaimReport, Report
-from tests.controlplane.fleets import deployed, machine
+from tests.controlplane.fleets import assignments, deployed, lose, machine, stewardship
 
 APPS = "a", "b", "c"
 
@@ -49,7 +52,8 @@ class Agent:
         self.restart()
 
     def restart(self):
-        self.machine = machine(self.cpus, boot=str(self.simulation.rng.random()))
+        rng = self.simulation.rng
+        self.machine = machine(self.cpus, gpus=self.cpus // 2, boot=str(rng.random()), stable=self.cpus % 3 == 0)
         self.claims, self.revision, self.leaving = {}, 0, False
         self.connect()
 
@@ -69,12 +73,12 @@ class Agent:
             if self.silent_since is None:
                 if node and node.machine.boot == self.machine.boot and view.revision >= self.revision:
                     self.revision = view.revision
-                    self.claims = {told.claim: self._obey(told) for told in assignments(world, node, str.encode)}
+                    self.claims = {told.claim: self._obey(told) for told in assignments(world, node)}
                 report = Report(draining=self.leaving, claims=self.claims.values())
                 steps = on_report(world, self.name, self.machine, "server", self.connection, report)
                 yield from simulation.commit(view, "pool", steps)
             elif node and not node.lost and simulation.now > self.silent_since + GRACE:
-                yield from simulation.commit(view, "pool", losses([node], 1, 1))
+                yield from simulation.commit(view, "pool", lose([node], now=simulation.now))
 
     def _obey(self, told):
         report = self.claims.get(told.claim, ClaimReport(claim=told.claim))
@@ -89,10 +93,11 @@ class Agent:
 
 class Simulation:
     def __init__(self, seed):
-        self.rng, self.now = Random(seed), 0.0
+        self.rng, self.now = Random(seed), 1.0
         self.log, self.keys, self.seqs = [], {}, Counter()
         self.latest = View(self.log)
         self.views = [View(self.log), View(self.log)]
+        self.summaries = {}
         self.owners, self.demand, self.actors, self.agents = {}, Counter(), [], []
         self.seen = Counter()
         """How often each kind of event and of conflict came about."""
@@ -100,6 +105,7 @@ class Simulation:
             self.add_node(self.rng.choice([2, 3, 6]))
         for app in APPS:
             self.take_over(app)
+            self.actors.append(self._steward(app))
 
     def add_node(self, cpus):
         self.agents.append(Agent(self, f"n{len(self.agents)}", cpus))
@@ -116,21 +122,25 @@ class Simulation:
 
     def commit(self, view, store, steps, guard=lambda: True, check=lambda draft: None):
         truth, outcomes = getattr(self.latest.world, store), set()
-        for draft in drafts(getattr(view.world, store), steps):
-            if not draft.changes:
-                continue
-            yield
-            unchanged = all(truth.revisions.get(ref, 0) == revision for ref, (revision, _) in draft.before.items())
-            outcomes.add(outcome := "conflict" if not unchanged else "committed" if guard() else "stale owner")
-            self.seen[outcome] += 1
-            if outcome == "committed":
-                self._write(store, truth, draft)
-                check(draft)
-            view.reach(len(self.log))
+        while steps:
+            drafts, steps, _ = pack(getattr(view.world, store), steps)
+            for draft in self.rng.sample(drafts, len(drafts)):
+                yield
+                unchanged = all(truth.revision(*ref) == revision for ref, (revision, _) in draft.before.items())
+                outcomes.add(outcome := "conflict" if not unchanged else "committed" if guard() else "stale owner")
+                self.seen[outcome] += 1
+                if outcome == "committed":
+                    self._write(store, truth, draft)
+                    check(draft)
+            if drafts:
+                view.reach(len(self.log))
         self.seen["committed in part"] += len(outcomes) > 1 and "committed" in outcomes
 
     def _write(self, store, truth, draft):
-        written = dict(records(truth, draft, {ref: self.seqs[ref] for ref in draft.before}, "simulation"))
+        written = {}
+        for key, value, end in writes(truth, draft, self.seqs, str(self.now), "simulation"):
+            written |= {old: None for old in self.keys if key <= old < end} if end else {key: value}
+            self.seen["trimmed"] += bool(end)
         self.keys |= written
         self.seqs.update((change.event.entity, change.id) for change in draft.changes)
         self.seen.update(type(change.event).__name__ for change in draft.changes)
@@ -147,21 +157,34 @@ class Simulation:
 
     def _schedule(self, name, view, owned):
         view.reach(owned)
-        autoscaler = Autoscaler()
         while not any(owned < later <= view.revision for later in self.owners[name]):
             if app := view.world.root[App].get(name):
                 silent = {agent.name for agent in self.agents if agent.silent_since is not None}
                 scene = Scene(view.world, app, silent, self.now)
-                if verdict := judge(scene) or autoscaler.decide(scene, self.demand[name]):
+                if verdict := judge(scene):
                     yield from self.commit(view, "root", [verdict])
                 else:
+                    upcoming = plan(scene, self.rng)
+                    self.summaries[name] = summarize(scene, upcoming, with_room=False)
                     yield from self.commit(
                         view,
                         "pool",
-                        plan(scene, self.rng).steps,
+                        upcoming.steps,
                         lambda: self.owners[name][-1] == owned,
                         lambda draft, app=app: self._check_rollout(app, draft),
                     )
+            yield
+
+    def _steward(self, name):
+        autoscaler = Autoscaler()
+        while True:
+            view, summary = self.rng.choice(self.views), self.summaries.get(name)
+            if app := view.world.root[App].get(name):
+                version, starting = view.world.version(name, app.version), summary and summary.new > summary.new_ready
+                resized = autoscaler.decide(app, version, self.demand[name], starting, self.now)
+                yield from self.commit(
+                    view, "root", [resized or stewardship(view.world, app, {"default": PoolView(summary)})]
+                )
             yield
 
     def _check_rollout(self, app, draft):
@@ -191,14 +214,15 @@ class Simulation:
         toml = f"""
             scale = {{ min_clusters = {pick([0, 1, 2, 3])}, max_clusters = {pick([3, 3, 4])}, down_after = 8 }}
             rollout = {{ max_surge = {pick([0, 1, 2])}, max_unavailable = {pick([0, 0, 1])} }}
-            {pick(["", "", "workers.w.count = 1", "workers.w = { count = 2, cpus = 0.5 }"])}
+            {pick(["", "", "workers.w.count = 1", "workers.w = { count = 2, cpus = 0.5, gpus = 0.4 }"])}
+            placement.min_stable = {pick([0, 0, 1, 2])}
         """
         self.command("root", deployed, toml, pick(["good", "fine", "better", "bad"]), app)
 
     def disturb(self):
         rng = self.rng
         app, agent = rng.choice(APPS), rng.choice(self.agents)
-        low = rng.randint(0, 3)
+        low, view = rng.randint(0, 3), rng.choice(self.views)
 
         def fail_claim(**how):
             with contextlib.suppress(IndexError):
@@ -214,6 +238,7 @@ class Simulation:
             *[agent.connect] * 2,
             agent.restart,
             kill_server,
+            lambda: self.actors.append(self.commit(view, "pool", forgettable(view.world, self.now - 30))),
             lambda: self.take_over(app),
             lambda: self.demand.update({app: rng.randint(0, 6) - self.demand[app]}),
             lambda: setattr(agent, "silent_since", self.now - rng.choice([0, GRACE])),

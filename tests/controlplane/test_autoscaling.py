@@ -17,8 +17,10 @@ class Autoscaled(Fleet):
         sizes = []
         for demand in demands:
             self.now += 1
-            self.commit(self.autoscaler.decide(self.scene, demand))
-            sizes.append(len((self.settle() if agents else self.schedule()).scene.new))
+            self.commit(
+                self.autoscaler.decide(self.app, self.scene.version, demand, bool(self.clusters("starting")), self.now)
+            )
+            sizes.append((self.settle() if agents else self.schedule()).scene.count(True))
         return sizes
 
 
@@ -82,4 +84,4 @@ def test_an_app_never_passes_its_maximum_plus_the_surge(seconds):
         if deploys:
             fleet.deploy(fleet.toml, code=str(second))
         assert fleet.load(demand, agents=agents) <= [5]
-        assert len(fleet.scene.live) <= 6
+        assert fleet.scene.count() <= 6

@@ -3,7 +3,6 @@ import pytest
 from astraray.errors import InvalidInput, NotFound
 from astraray_control import commands
 from astraray_control.model.apps import App, Version
-from astraray_control.model.nodes import Node
 from tests.controlplane.fleets import Fleet, deployed
 
 WORKERS = "[workers.recognize]\ncount = 2\n"
@@ -39,9 +38,9 @@ def test_a_new_scale_or_rollout_restarts_nothing():
 
 def test_scale_holds_until_the_manifests_own_figures_change():
     fleet = Fleet().deploy(WORKERS).scale(5, 5, recognize=7).deploy(WORKERS, code="new")
-    assert (fleet.app.sizing.clusters, fleet.app.counts(fleet.scene.version)) == (5, {"recognize": 7})
+    assert (fleet.app.sizing.clusters, fleet.app.counts(fleet.scene.version.manifest)) == (5, {"recognize": 7})
     fleet.deploy("[workers.recognize]\ncount = 3")
-    assert (fleet.app.sizing.clusters, fleet.app.counts(fleet.scene.version)) == (5, {"recognize": 3})
+    assert (fleet.app.sizing.clusters, fleet.app.counts(fleet.scene.version.manifest)) == (5, {"recognize": 3})
     assert fleet.deploy("[scale]\nclusters = 2").app.sizing.clusters == 2
 
 
@@ -114,7 +113,7 @@ def test_a_deleted_app_goes_only_after_its_clusters_and_leaves_nothing():
 
     fleet.settle()
     assert not (fleet.world.root[App] or fleet.world.root[Version])
-    assert {kind for kind, _ in fleet.world.pool.revisions} == {Node}
+    assert {kind.kind for kind, _ in fleet.world.pool.refs()} == {"pools", "nodes"}
 
 
 def test_an_app_may_be_deployed_while_it_is_being_deleted():

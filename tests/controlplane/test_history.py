@@ -3,12 +3,19 @@ import json
 import pytest
 
 from astraray_control import commands
-from astraray_control.history import list_events, verify
+from astraray_control.audit import verify
+from astraray_control.history import cursors_in, latest_events, merge
 from astraray_control.store import etcd
-from tests.controlplane.servers import deploy, join, next_steps, problems
+from tests.controlplane.servers import allot_all, deploy, join, next_steps, problems
 
 APP, NODE = "/astraray/apps/ocr", "/astraray/nodes/default/n0"
-DEPLOYED, SCALED = (f"/astraray/events/apps/ocr/000000000{seq}" for seq in (1, 2))
+DEPLOYED, SCALED = (f"/astraray/events/apps/ocr/000000000{seq}" for seq in (1, 3))
+
+
+async def list_events(ledger, app, limit, page=""):
+    cursors = cursors_in(page)
+    stores = [await latest_events(it, app, limit, cursors.get(it.state.pool)) for it in (ledger.root, ledger.pool)]
+    return merge(stores, limit, cursors)
 
 
 @pytest.fixture
@@ -16,6 +23,7 @@ async def busy(ledger):
     await join(ledger, "n0")
     await deploy(ledger, "[workers.w]")
     await ledger.root.execute(lambda: commands.scale(ledger.world, "ocr", 2, 2, {}, ""), "admin")
+    await allot_all(ledger)
     await ledger.pool.commit(next_steps(ledger), "scheduler")
     return ledger
 
@@ -23,7 +31,7 @@ async def busy(ledger):
 async def test_verify_passes_and_counts_what_it_read(busy):
     await busy.etcd.transact([], [etcd.put("/astraray-neighbour/key", b"not ours")])
     verified = await verify(busy.etcd)
-    assert (list(verified.problems), verified.events, verified.keys) == ([], 17, 13)
+    assert (list(verified.problems), verified.events, verified.keys) == ([], 20, 13)
 
 
 async def test_verify_names_each_key_or_event_that_was_changed_by_hand(busy):
@@ -43,8 +51,8 @@ async def test_verify_names_each_key_or_event_that_was_changed_by_hand(busy):
         ("/astraray/format", None, "/astraray/format: missing"),
         (SCALED, await edited(SCALED, lambda it: it["event"].update(sizing={})), "differs from its events in sizing"),
         (SCALED, await edited(SCALED, lambda it: it["event"].update(type="NodeDrained")), "not an event of apps"),
-        (SCALED, None, f"{APP}: differs from its events in sizing, seq"),
-        (DEPLOYED, None, f"{SCALED}: event 1 of its stream is missing"),
+        (SCALED, None, f"{APP}: differs from its events in sizing"),
+        (DEPLOYED, None, "0000000002: event 1 of its stream is missing"),
     ]
     for key, value, problem in damages:
         record, _ = await busy.etcd.get(key)
@@ -60,23 +68,22 @@ async def test_pages_give_every_event_once_and_in_order(busy, app):
     await deploy(busy, "[scale]\nclusters = 30", code="new")
     await busy.pool.commit(next_steps(busy), "scheduler")
     await busy.pool.commit(next_steps(busy), "scheduler")
-    whole = await list_events(busy.etcd, app, 1000, 0)
+    whole = list((await list_events(busy, app, 1000)).events)
     assert len(whole) > 64
     assert [event.revision for event in whole] == sorted(event.revision for event in whole)
 
-    for limit in (1, 7):
-        paged = []
-        while page := await list_events(busy.etcd, app, limit, paged[0].revision if paged else 0):
-            assert len(page) < len(whole)
-            paged[:0] = page
-        assert paged == whole
-    assert await list_events(busy.etcd, app, 10, before=1) == []
+    for limit in (3, 50):
+        pages = [await list_events(busy, app, limit)]
+        while pages[0].earlier:
+            pages.insert(0, await list_events(busy, app, limit, pages[0].earlier))
+        assert {len(page.events) for page in pages[1:]} == {limit}
+        assert [event for page in pages for event in page.events] == whole
 
 
 async def test_an_apps_events_are_its_own_and_say_who_and_why(busy):
     await deploy(busy, name="ocr2")
     await busy.pool.commit(next_steps(busy, "ocr2"), "scheduler")
-    events = await list_events(busy.etcd, "ocr", 100, 0)
+    events = (await list_events(busy, "ocr", 100)).events
     assert {(event.kind, event.id.partition(".")[0]) for event in events} == {
         ("apps", "ocr"),
         ("versions", "ocr/1"),
@@ -88,6 +95,6 @@ async def test_an_apps_events_are_its_own_and_say_who_and_why(busy):
 
 async def test_an_unreadable_event_does_not_hide_the_others(busy):
     await busy.etcd.transact([], [etcd.put(SCALED, b"{")])
-    *others, broken = await list_events(busy.etcd, "ocr", 100, 0)
+    *others, broken = (await list_events(busy, "ocr", 100)).events
     assert "cannot be read" in broken.why
     assert others[0].type == "Deployed"

@@ -1,10 +1,9 @@
+import re
 from collections import Counter
 
 import pytest
 
-from astraray.errors import InvalidInput
-from astraray_control.model.nodes import Node
-from astraray_control.scheduling.placement import check_fit
+from astraray_control.scheduling.capacity import misfit
 from tests.controlplane.fleets import PLATFORM, Fleet, joined, manifest
 
 
@@ -60,8 +59,8 @@ def test_the_reason_for_waiting_accounts_for_every_node():
     fleet.drain("b").lose("c").deploy("[scale]\nclusters = 3\n[head]\ncpus = 4").settle()
     assert {cluster.node for cluster in fleet.clusters()} == {"full", "also"}
     assert fleet.waiting == (
-        "the head needs 4 CPUs, 1 GiB: 2 nodes are full, 1 node is too small, 1 node is not linux-64, "
-        "1 node is silent, 1 node is draining"
+        "the head needs 4 CPUs, 1 GiB: 2 nodes are full, 1 node is draining, 1 node is not linux-64, "
+        "1 node is silent, 1 node is too small"
     )
 
 
@@ -76,12 +75,12 @@ def test_the_reason_for_waiting_accounts_for_every_node():
     ],
 )
 def test_a_shape_that_can_never_fit_is_refused_with_its_cause(nodes, toml, platform, message):
-    with pytest.raises(InvalidInput, match=message):
-        check_fit(Fleet(nodes).world.pool[Node].values(), manifest(toml), platform)
+    assert re.search(message, misfit(Fleet(nodes).world.vacancies, manifest(toml), platform))
 
 
 def test_a_full_node_counts_towards_a_fit_and_a_lost_one_does_not():
     fleet = Fleet(nodes=2).deploy("[scale]\nclusters = 8").settle()
-    check_fit(fleet.world.pool[Node].values(), manifest("[workers.a]\ncount = 7"), PLATFORM)
-    with pytest.raises(InvalidInput, match=r"the fleet's 1 node\(s\)"):
-        check_fit(fleet.lose("n0").world.pool[Node].values(), manifest("[workers.a]\ncount = 7"), PLATFORM)
+    assert not misfit(fleet.world.vacancies, manifest("[workers.a]\ncount = 7"), PLATFORM)
+    assert "the fleet's 1 node(s)" in misfit(
+        fleet.lose("n0").world.vacancies, manifest("[workers.a]\ncount = 7"), PLATFORM
+    )

@@ -1,7 +1,7 @@
 import pytest
 
 from astraray_control.model.nodes import Node
-from astraray_control.scheduling.plan import CALM
+from astraray_control.scheduling.tending import CALM
 from astraray_proto.internal_pb2 import ClaimReport
 from tests.controlplane.fleets import Fleet, joined
 
@@ -96,7 +96,7 @@ def test_a_rollout_uses_its_surge_and_its_unavailability_and_no_more(rollout, mo
     fleet = Fleet(nodes=10).deploy(toml).settle().deploy(toml, code="new")
     live, ready = [], []
     while True:
-        live.append(len(fleet.schedule().scene.live))
+        live.append(fleet.schedule().scene.count())
         ready.append(len(fleet.clusters("ready")))
         if not fleet.obey():
             break

@@ -6,6 +6,7 @@ from astraray_control import commands
 from astraray_control.model.fleet import TokenCreated
 from astraray_control.routes import TICKET_RENEWAL, TableBuilder
 from astraray_control.store.state import Change
+from astraray_proto.api_pb2 import RouterReport
 from tests.controlplane.fleets import Fleet, deployed
 
 
@@ -14,10 +15,10 @@ class Follower:
 
     def __init__(self, fleet, app="ocr", size=0, seed="seed"):
         self.fleet, self.table = fleet, Table()
-        self.builder = TableBuilder(app, size, seed, lambda app: f"ticket for {app}")
+        self.builder = TableBuilder(RouterReport(app=app, subset=size, seed=seed), lambda app: f"ticket for {app}")
 
     def update(self):
-        if update := self.builder.update(self.fleet.world, self.fleet.revision):
+        if update := self.builder.update(self.fleet.world, self.fleet.revision, {"default": (1, self.fleet.revision)}):
             self.table.apply(update)
         return update
 

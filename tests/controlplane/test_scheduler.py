@@ -60,7 +60,7 @@ class ControlPlane:
         runtime = pb.Runtime(artifact=artifact, platform=PLATFORM)
         manifest = f'name = "ocr"\nentrypoint = "app:main"\n{toml}'
         accepted = await api.Deploy(
-            pb.DeployRequest(command_id=command, manifest=manifest, code=artifact, runtime=runtime)
+            pb.DeployRequest(command_id=command, manifest=manifest, code=artifact, runtimes={"": runtime})
         )
         await self.status(lambda status: status.settled)
         return accepted.version
@@ -147,7 +147,7 @@ async def test_a_scheduler_moves_when_its_server_goes_and_restarts_nothing(plane
 async def test_a_deleted_app_leaves_only_its_events_and_its_name_is_free(plane):
     async def keys():
         scan = plane.ledger.etcd.scan("/astraray/", 0, skip="/astraray/events/")
-        return [record.key async for record in scan]
+        return [record.key async for record in scan if not record.key.startswith(b"/astraray/ended/")]
 
     before = await keys()
     await plane.deploy()

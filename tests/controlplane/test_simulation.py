@@ -3,16 +3,18 @@
 import os
 from collections import Counter
 
-from astraray_control.history import audit
+from astraray_control.audit import audit
 from astraray_control.model.apps import App
 from astraray_control.model.nodes import Node
 from astraray_control.model.stores import EVENT_TYPES
-from astraray_control.scheduling.plan import MAX_BACKOFF, Scene
+from astraray_control.scheduling.allotting import PoolView
+from astraray_control.scheduling.scene import Scene
+from astraray_control.scheduling.tending import MAX_BACKOFF
 from astraray_control.status import app_status
-from astraray_control.store import commits
 from astraray_proto.internal_pb2 import ClaimReport
 from tests.controlplane.simulation import APPS, Simulation
 
+SIMULATED = ("apps", "versions", "nodes", "clusters", "claims", "setbacks")
 SEEDS = int(os.environ.get("ASTRARAY_TEST_SEEDS", 60))
 
 
@@ -29,6 +31,7 @@ def storm(simulation):
 def calm(simulation):
     """Give the fleet room, and run until it has stopped writing. Nodes that are away stay away."""
     simulation.add_node(cpus=100)
+    simulation.add_node(cpus=99)
     for _ in range(30):
         before = len(simulation.log)
         simulation.now += MAX_BACKOFF
@@ -53,18 +56,20 @@ def check_converged(simulation):
         wanted = min(max(simulation.demand[app.name], low), high) if app.version else 0
         assert not app.deleting
         assert [(it.version, it.state) for it in scene.clusters.values()] == [(app.version, "ready")] * wanted
+        floor = min(scene.version.manifest.placement.min_stable, wanted) if wanted else 0
+        tiers = Counter(cluster.tier for cluster in scene.clusters.values())
+        assert tiers == Counter(stable=floor, cheap=wanted - floor) or not app.rollout.surge(wanted)
         for cluster in scene.clusters:
-            roles = Counter(claim.role for claim in scene.members[cluster])
-            assert roles == Counter(head=1, **app.counts(scene.version))
+            roles = Counter(claim.role for claim in scene.members(cluster))
+            assert roles == Counter(head=1, **app.counts(scene.version.manifest))
             assert not scene.version.code.startswith("bad")
-        assert app_status(scene, 0, None).settled
+        assert app_status(app, scene.version, {"default": PoolView(simulation.summaries[app.name])}, 0).settled
         assert scene.claims.keys() <= running
         running -= scene.claims.keys()
     assert not running
 
 
-def test_under_random_faults_limits_hold_apps_converge_and_events_replay(monkeypatch):
-    monkeypatch.setattr(commits, "MAX_STEP", 8)  # so that small plans take several transactions too
+def test_under_random_faults_limits_hold_apps_converge_and_events_replay():
     seen = Counter()
     for seed in range(SEEDS):
         simulation = Simulation(seed)
@@ -78,5 +83,5 @@ def test_under_random_faults_limits_hold_apps_converge_and_events_replay(monkeyp
             raise
         seen += simulation.seen
 
-    events = {event.__name__ for event in EVENT_TYPES} - {"StoreCreated", "TokenCreated"}
-    assert seen.keys() >= events | {"conflict", "stale owner", "committed in part"}
+    events = {event.__name__ for event in EVENT_TYPES if event.entity.kind in SIMULATED}
+    assert seen.keys() >= events | {"conflict", "stale owner", "committed in part", "trimmed"}

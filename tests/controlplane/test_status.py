@@ -1,12 +1,12 @@
 from astraray_control import commands
 from astraray_control.model.nodes import Node
-from astraray_control.status import app_status, node_status
+from astraray_control.status import cluster_status, node_status
 from astraray_proto.internal_pb2 import ClaimReport
 from tests.controlplane.fleets import Fleet
 
 
 def status(fleet):
-    return app_status(fleet.scene, 0, {})
+    return fleet.status
 
 
 def test_a_deploy_is_settled_only_when_its_version_alone_gets_requests():
@@ -52,10 +52,13 @@ def test_an_app_with_no_cluster_says_why():
 def test_a_cluster_on_a_silent_node_is_not_counted_as_ready():
     fleet = Fleet(nodes=1).deploy().settle()
     fleet.silent.add("n0")
-    assert (status(fleet).ready, status(fleet).clusters[0].members[0].detail) == (0, "its node is silent")
+    assert (status(fleet).ready, cluster_status(fleet.scene, fleet.clusters()[0], {}).members[0].detail) == (
+        0,
+        "its node is silent",
+    )
 
 
 def test_a_node_shows_the_gravest_of_its_states():
     nodes = Fleet(nodes=4).drain("n2").drain("n3").lose("n3").world.pool[Node].values()
-    states = [node_status(node, "default", {"n1", "n2", "n3"}).state for node in nodes]
+    states = [node_status(node, "default", {"n1", "n2", "n3"}, 0).state for node in nodes]
     assert states == ["ready", "suspect", "draining", "lost"]

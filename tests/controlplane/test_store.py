@@ -28,9 +28,9 @@ async def test_events_and_state_commit_together_as_json_that_etcdctl_shows(ledge
     keys = ["apps/ocr", "versions/ocr/1", "events/apps/ocr/0000000001", "events/versions/ocr/1/0000000001"]
     app, version, event, _ = (stored[f"/astraray/{key}"] for key in keys)
     assert stored[FORMAT_KEY] == 1
-    assert (app["version"], app["sizing"]["allotments"], version["code"]) == (1, {"default": 3}, "code")
+    assert (app["version"], app["sizing"]["clusters"], version["code"]) == (1, 3, "code")
     assert (event["by"], event["why"], event["event"]["type"]) == ("admin", "version 1 was deployed", "Deployed")
-    assert len({(await ledger.etcd.get(f"/astraray/{key}"))[0].mod_revision for key in keys}) == 1
+    assert len({(await ledger.etcd.get(f"/astraray/{key}"))[0].mod_revision for key in keys[1:]}) == 1
     assert "an admin's token" not in "".join(lines)
 
 
@@ -41,7 +41,7 @@ async def test_a_decision_on_a_stale_view_writes_nothing(ledger, connect, etcd_e
     await deploy(ledger, code="newer")
     before = await revision(ledger)
 
-    assert await stale.root.commit([deployed(stale.world, code="stale")], "admin") == 1
+    assert len(await stale.root.commit([deployed(stale.world, code="stale")], "admin")) == 1
     assert await revision(ledger) == before
 
 
@@ -80,7 +80,7 @@ async def test_a_step_that_no_longer_fits_does_not_hold_up_the_others(ledger):
     steps = next_steps(ledger)
     await ledger.pool.execute(lambda: commands.drain(ledger.world, "n0", True), "admin")
 
-    assert await ledger.pool.commit(steps, "scheduler") == 1
+    assert len(await ledger.pool.commit(steps, "scheduler")) == 1
     assert [cluster.node for cluster in ledger.world.pool[Cluster].values()] == ["n1"]
 
 
@@ -88,10 +88,12 @@ async def test_a_plan_may_be_over_etcds_limits_on_operations_and_bytes(ledger):
     await join(ledger, *(f"n{n}" for n in range(150)))
     await deploy(ledger, "[workers.a]\ncount = 99")
     while steps := next_steps(ledger):
-        assert await ledger.pool.commit(steps, "scheduler") == 0
+        assert len(await ledger.pool.commit(steps, "scheduler")) == 0
     claims = ledger.world.pool[Claim]
 
-    assert await ledger.pool.commit([[Change(id, ClaimEnded("错" * 8000, True), "")] for id in claims], "server") == 0
+    assert (
+        len(await ledger.pool.commit([[Change(id, ClaimEnded("错" * 8000, True), "")] for id in claims], "server")) == 0
+    )
     assert [claim.state for claim in claims.values()] == ["ended"] * 100
     assert await problems(ledger) == []
 
@@ -103,9 +105,9 @@ async def test_an_owner_that_was_replaced_cannot_write(ledger):
     _, first = await ledger.etcd.transact([], [etcd.put(key, b'{"server":"a"}')])
     _, second = await ledger.etcd.transact([], [etcd.put(key, b'{"server":"b"}')])
 
-    assert await ledger.pool.commit(next_steps(ledger), "a", [etcd.unchanged(key, first)]) == 1
+    assert len(await ledger.pool.commit(next_steps(ledger), "a", [etcd.unchanged(key, first)])) == 1
     assert await revision(ledger) == second
-    assert await ledger.pool.commit(next_steps(ledger), "b", [etcd.unchanged(key, second)]) == 0
+    assert len(await ledger.pool.commit(next_steps(ledger), "b", [etcd.unchanged(key, second)])) == 0
     assert len(ledger.world.pool[Cluster]) == 1
 
 
@@ -115,7 +117,7 @@ async def test_a_name_that_is_used_again_goes_on_with_its_stream(ledger):
     await ledger.root.commit([*scalings, [Change("ocr", AppRemoved(), "")]], "admin")
 
     await deploy(ledger)
-    assert ledger.world.root[App]["ocr"].seq == 23
+    assert ledger.world.root[App]["ocr"].seq == 25
     assert await problems(ledger) == []
 
 

@@ -1,11 +1,10 @@
 import pytest
 
 from astraray_control.model.nodes import Node
-from astraray_control.nodes.assignments import assignments
-from astraray_control.nodes.transitions import losses, on_report
+from astraray_control.nodes.transitions import on_report
 from astraray_control.store.state import Conflict
 from astraray_proto.internal_pb2 import ClaimReport, Report
-from tests.controlplane.fleets import Fleet, machine
+from tests.controlplane.fleets import Fleet, assignments, lose, machine
 
 
 def hear(fleet, connection="connection", boot="first", **report):
@@ -53,13 +52,13 @@ def test_a_node_that_returns_too_late_is_not_told_to_run_its_old_claims():
     fleet = Fleet(nodes=1).deploy().settle()
     [old] = fleet.claims()
     fleet.commit(*hear(fleet.lose("n0").schedule(), claims=[ClaimReport(claim=old.id, phase="READY")]))
-    [told] = assignments(fleet.world, node(fleet.schedule()), str.encode)
+    [told] = assignments(fleet.world, node(fleet.schedule()))
     assert told.claim != old.id
 
 
 def test_a_server_cannot_lose_a_node_that_has_connected_to_another():
     fleet = Fleet(nodes=1)
-    loss = losses([node(fleet)], 1, 1)
+    loss = lose([node(fleet)], 1, 1)
     fleet.commit(*hear(fleet, connection="elsewhere"))
     with pytest.raises(Conflict):
         fleet.commit(*loss)
@@ -67,7 +66,7 @@ def test_a_server_cannot_lose_a_node_that_has_connected_to_another():
 
 def test_a_loss_that_two_servers_declare_is_recorded_once():
     fleet = Fleet(nodes=1)
-    loss = losses([node(fleet)], 1, 1)
+    loss = lose([node(fleet)], 1, 1)
     with pytest.raises(Conflict):
         fleet.commit(*loss, *loss)
 
@@ -76,21 +75,21 @@ def test_a_loss_that_two_servers_declare_is_recorded_once():
     ("silent", "pool", "lost"), [(4, 4, 4), (5, 5, 1), (30, 100, 30), (31, 100, 1), (400, 1000, 10)]
 )
 def test_mass_silence_slows_losses_and_never_stops_them(silent, pool, lost):
-    assert len(losses(list(Fleet(silent).world.pool[Node].values()), silent, pool)) == lost
+    assert len(lose(list(Fleet(silent).world.pool[Node].values()), silent, pool)) == lost
 
 
 def test_announced_drains_are_lost_at_once_even_in_a_mass_silence():
     fleet = Fleet(nodes=10).drain("n7").drain("n8")
-    assert [step[0].id for step in losses(list(fleet.world.pool[Node].values()), 8, 10)] == ["n0", "n7", "n8"]
+    assert [step[0].id for step in lose(list(fleet.world.pool[Node].values()), 8, 10)] == ["n0", "n7", "n8"]
 
 
 def test_a_head_is_told_its_workers_and_a_worker_its_head():
     fleet = Fleet(nodes=1).deploy("[scale]\nclusters = 2\n[workers.w]").settle().scale(1, 1).schedule()
-    told = {one.claim: one for one in assignments(fleet.world, node(fleet), str.encode)}
+    told = {one.claim: one for one in assignments(fleet.world, node(fleet))}
     assert len(told) == 4
     for cluster in fleet.clusters():
-        head, worker = (told[claim.id] for claim in fleet.scene.members[cluster.id])
+        head, worker = (told[claim.id] for claim in fleet.scene.members(cluster.id))
         assert (dict(head.workers), dict(head.counts)) == ({worker.claim: "w"}, {"w": 1})
-        assert (worker.head.cluster, worker.head.address) == (cluster.id, cluster.address)
+        assert (worker.head.node, worker.head.address) == (cluster.node, cluster.address)
         assert head.secret == worker.secret == cluster.id.encode()
         assert (head.stop, worker.stop) == (cluster.state == "draining", False)

@@ -74,7 +74,7 @@ class Rosters:
             roster = self[old.app]
             _leave(roster.groups, (old.version, old.state, old.tier), old.id)
             for marks in (roster.moves, roster.due, roster.leaving, roster.short):
-                marks.pop(old.id, None)  # type: ignore[attr-defined]
+                marks.pop(old.id, None)
             self._count_domains(old, -1)
         if new:
             roster = self[new.app]

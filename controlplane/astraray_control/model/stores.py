@@ -13,8 +13,10 @@ from astraray_control.indexes.rosters import Rosters
 from astraray_control.indexes.vacancies import Vacancies
 from astraray_control.model.apps import App, Version, version_id
 from astraray_control.model.clusters import Claim, Cluster, Setback
+from astraray_control.model.deposits import Deposit
 from astraray_control.model.fleet import DEFAULT_POOL, Origin, Owner, Pool, Seat, Server, Token
 from astraray_control.model.nodes import Node
+from astraray_control.model.throttles import Throttle
 from astraray_control.store.state import Event, State
 
 ORIGIN = "root"
@@ -22,7 +24,7 @@ POOL_ORIGIN = "origin"
 
 
 def root_state() -> State:
-    return State([Origin, Token, Server, App, Version])
+    return State([Origin, Token, Server, App, Version, Throttle, Deposit])
 
 
 def pool_state(pool: str) -> State:

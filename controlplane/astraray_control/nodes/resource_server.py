@@ -7,7 +7,7 @@ import logging
 import random
 import secrets
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
@@ -125,7 +125,7 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
         if name in stream.machines:
             self._silences.hear([name])
             self._reports[name] = report.SerializeToString()
-            load: Counter[str] = Counter()
+            load: dict[str, float] = defaultdict(float)
             for claim in report.claims:
                 if claim.demand:
                     load[app_of(claim.claim)] += claim.demand

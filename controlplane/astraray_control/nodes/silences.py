@@ -6,9 +6,7 @@ Time is counted in ticks, so that a server that was itself paused blames no node
 from collections.abc import Iterable
 
 from astraray.links import TICK
-
-GRACE = 10
-"""Seconds, for nodes that report each second. Slower heartbeats get three of theirs, and no less than this."""
+from astraray_control.nodes.transitions import GRACE
 
 
 class Silences:

@@ -13,6 +13,8 @@ from astraray_control.store.state import Change, Step
 from astraray_proto import internal_pb2
 from astraray_proto.internal_pb2 import ClaimReport, Report
 
+GRACE = 10
+"""Seconds, for nodes that report each second. Slower heartbeats get three of theirs, and no less than this."""
 _MAX_CAUSE = 8000
 _MAX_MACHINE = 8192
 _HOST = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?(\.[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?){0,7}")

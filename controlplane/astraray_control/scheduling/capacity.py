@@ -7,8 +7,10 @@ from random import Random
 
 from msgspec.structs import replace
 
+from astraray.errors import InvalidInput
 from astraray.manifest import HEAD, Manifest, Resources
 from astraray_control.indexes.vacancies import Shelf, Vacancies, matches, shelf_of
+from astraray_control.model.nodes import Machine, Node
 from astraray_control.scheduling.placement import Leanings, Need, Placer, needs_by_role, roles_of
 
 
@@ -38,7 +40,9 @@ def obstacles(vacancies: Vacancies, need: Need, silent: Collection[str], *, stab
     for node in filter(None, map(vacancies.nodes.get, silent)):
         if not node.lost and matches(node, need.selector) and obstacle(shelf_of(node)) == "BE full":
             counts.update({"BE full": -1, "BE silent": 1})
-    reasons = ", ".join(_counted(count, why) for why, count in (+counts).most_common())
+    reasons = ", ".join(
+        _counted(count, why) for why, count in sorted((+counts).items(), key=lambda it: (-it[1], it[0]))
+    )
     return f"{title(need.role)} needs {need.share}: {reasons or 'there is no node'}"
 
 
@@ -104,3 +108,17 @@ def misfit(vacancies: Vacancies, manifest: Manifest, platform: str) -> str:
         f"one cluster needs {total} for its {len(roles)} members, in one network, which do not fit on the fleet's "
         f"{len(nodes)} node(s) with {offered} in all"
     )
+
+
+def check_fit(count: int, size: Resources, platform: str, manifest: Manifest) -> None:
+    """Raise if no shape would fit on so many equal nodes, whatever type their GPUs turn out to be."""
+    wanted = (
+        kind for it in manifest.variants().values() for role in (HEAD, *it.workers) for kind in it.shape(role).gpu_types
+    )
+    machine = Machine("", "", platform, size, " ".join(wanted))
+    vacancies = Vacancies({str(at): Node(str(at), machine, "", "", size, {}) for at in range(count)})
+    for node in vacancies.nodes.values():
+        vacancies.on_node(None, node)
+    problems = [misfit(vacancies, variant, platform) for variant in manifest.variants().values()]
+    if all(problems):
+        raise InvalidInput("; ".join(problems))

@@ -10,6 +10,8 @@ from astraray_ops.cli import options
 if TYPE_CHECKING:
     from astraray import AppStatus
 
+_ROWS = 40
+
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=options.PATH)
@@ -145,7 +147,7 @@ def events(app: str | None, limit: int, as_json: bool, fleet: str | None) -> Non
 
 
 def _summary(app: "AppStatus") -> str:
-    line = f"{app.name} is {app.state}: version {app.version}, {app.ready} of {app.wanted} clusters ready"
+    line = f"{app.name} is {app.state}: version {app.version}, {app.ready:,} of {app.wanted:,} clusters ready"
     return line + (f"; waiting: {app.waiting}" if app.waiting else "")
 
 
@@ -161,15 +163,30 @@ def _describe(app: "AppStatus") -> None:
         bounds = f"{app.min_clusters} to {app.max_clusters} clusters" * (app.min_clusters != app.max_clusters)
         workers = [f"{count} {group} worker(s) each" for group, count in app.workers.items()]
         click.echo(", ".join(filter(None, [f"Python {app.python}", f"Ray {app.ray}", bounds, *workers])))
-    rows = []
-    for cluster in app.clusters:
+    if len(app.pools) > 1:
+        click.echo()
+        shares = (
+            [it.pool, f"{it.wanted:,}", f"{it.ready:,}", f"{it.starting:,}", "up" if it.up else "away"]
+            for it in app.pools
+        )
+        print_table("POOL WANTED READY STARTING SERVERS", shares)
+    rows: list[list[object]] = []
+    shown = 0
+    for cluster in sorted(app.clusters, key=lambda it: it.state == "ready" and len(app.clusters) > _ROWS):
+        if len(rows) >= _ROWS:
+            break
+        shown += 1
         own = [cluster.id, cluster.version, cluster.state, cluster.running, cluster.queued, f"{cluster.weight:.3g}"]
-        for at, member in enumerate(cluster.members):
+        about = [cluster.shape and f"shape {cluster.shape}", cluster.tier * (cluster.tier != "cheap"), *cluster.engines]
+        for at, member in enumerate(cluster.members[:_ROWS]):
             note = ": ".join(filter(None, [member.state * (member.state != "ready"), member.detail]))
-            rows.append([*([""] * len(own) if at else own), member.group, member.node, note])
+            notes = ", ".join(filter(None, [note] if at else [note, *about]))
+            rows.append([*([""] * len(own) if at else own), member.group, member.node, notes])
     if rows:
         click.echo()
         print_table("CLUSTER VERSION STATE RUNNING QUEUED WEIGHT MEMBER NODE NOTE", rows)
+    if (hidden := max(len(app.clusters), sum(it.ready + it.starting for it in app.pools)) - shown) > 0 and rows:
+        click.echo(f"and {hidden:,} more")
     if app.failure:
         click.echo(f"\nVersion {app.failed_version} failed:" if app.failed_version else "\nLast failure:")
         click.echo("\n".join(f"  {one_line(line)}" for line in app.failure.splitlines()))

@@ -1,6 +1,7 @@
 """The daemons of the control plane."""
 
 import contextlib
+import gc
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +12,10 @@ from astraray_ops.cli import options
 
 _PORT = click.IntRange(1, 65530)
 _listen = click.option("--listen", default="127.0.0.1", show_default=True, metavar="IP", help="Where to listen.")
+
+
+def _urls(given: tuple[str, ...]) -> list[str]:
+    return [url.strip() for urls in given for url in urls.split(",") if url.strip()]
 
 
 @click.command()
@@ -24,6 +29,9 @@ _listen = click.option("--listen", default="127.0.0.1", show_default=True, metav
 @click.option("--etcd-ca", type=options.FILE, help="With the next two: the PEM files for that etcd.")
 @click.option("--etcd-cert", type=options.FILE)
 @click.option("--etcd-key", type=options.FILE)
+@click.option("--pool", default="default", show_default=True, help="The pool whose nodes it keeps.")
+@click.option("--pool-etcd", multiple=True, metavar="URL,...", help="An etcd of the pool's own, with the same files.")
+@click.option("--heartbeat", type=click.FloatRange(1, 300), metavar="SECONDS", help="For a new pool. Default: 1.")
 def server(
     state: Path,
     listen: str,
@@ -35,6 +43,9 @@ def server(
     etcd_ca: Path | None,
     etcd_cert: Path | None,
     etcd_key: Path | None,
+    pool: str,
+    pool_etcd: tuple[str, ...],
+    heartbeat: float | None,
 ) -> None:
     """Run a control-plane server.
 
@@ -43,6 +54,7 @@ def server(
     Example: astraray server --listen 10.0.0.5
     """
     from astraray.links import join_address
+    from astraray.manifest import check_name
     from astraray_control.keys import Keys
     from astraray_control.server import Settings, serve
     from astraray_control.store import own_etcd
@@ -52,19 +64,41 @@ def server(
     host = advertise or listen
     if host in ("0.0.0.0", "::"):
         raise InvalidInput(f"with --listen {listen}, say how others reach this server: --advertise HOST")
-    endpoints = [url.strip() for urls in etcd for url in urls.split(",") if url.strip()] or [
-        own_etcd.endpoint(port + 3)
-    ]
+    check_name("pool", pool)
+    endpoints, pool_endpoints = _urls(etcd) or [own_etcd.endpoint(port + 3)], _urls(pool_etcd)
+    if set(pool_endpoints) & set(endpoints):
+        pool_endpoints = []
+    # A large pool is millions of long-lived objects, which the collector would walk again and again.
+    gc.set_threshold(50_000, 20, 100)
 
     async def start(ready: Callable[[], None]) -> None:
         secrets = Keys(keys or state / "keys")
-        identity = client_identity(state, endpoints, [etcd_ca, etcd_cert, etcd_key], secrets.etcd)
+        files = [etcd_ca, etcd_cert, etcd_key]
+        identity = client_identity(state, endpoints, files, secrets.etcd)
+        # So `astraray admin etcdctl --state DIR/pool` reaches the pool's etcd.
+        pool_identity = client_identity(state / "pool", pool_endpoints or endpoints, files, secrets.etcd)
         async with contextlib.AsyncExitStack() as stack:
             if not etcd:
                 command = own_etcd.command(state / "etcd", secrets.etcd, port + 3, port + 4)
                 await stack.enter_async_context(child_etcd(command, state / "etcd"))
             me = name or join_address(host, port)
-            await serve(Settings(me, state, secrets, listen, host, port, endpoints, identity), ready)
+            await serve(
+                Settings(
+                    me,
+                    state,
+                    secrets,
+                    listen,
+                    host,
+                    port,
+                    endpoints,
+                    identity,
+                    pool,
+                    pool_endpoints,
+                    pool_identity,
+                    heartbeat,
+                ),
+                ready,
+            )
 
     run_daemon("server", state, start)
 
@@ -93,4 +127,59 @@ def gateway(
     run_daemon("gateway", state, lambda ready: serve(settings, ready))
 
 
-COMMANDS = [server, gateway]
+@click.command()
+@click.option("--credentials", type=options.FILE, help="A server's relay.json. Default: the local fleet's.")
+@click.option("--nodes", type=click.IntRange(1, 2_000_000), required=True, metavar="N")
+@click.option("--pool", default="default", show_default=True)
+@click.option("--prefix", default="sim", show_default=True, help="The start of their names.")
+@click.option("--cpus", type=options.Positive(), default=8, show_default=True)
+@click.option("--memory", callback=options.size, default="32GiB", metavar="SIZE", show_default=True)
+@click.option("--gpus", type=click.IntRange(0, 64), default=0, metavar="N")
+@click.option("--gpu-type", default="", metavar="NAME")
+@click.option("--stable/--evictable")
+@options.state
+def simulate(
+    credentials: Path | None,
+    nodes: int,
+    pool: str,
+    prefix: str,
+    cpus: float,
+    memory: int,
+    gpus: int,
+    gpu_type: str,
+    stable: bool,
+    state: Path,
+) -> None:
+    """Add simulated nodes, to try the control plane at scale.
+
+    They take claims like real nodes and run nothing, so keep them away from a fleet that serves.
+
+    Example: astraray simulate --nodes 10000
+    """
+    import asyncio
+
+    from astraray import folders
+    from astraray.credentials import LOCAL, Credentials
+    from astraray.runtimes import this_platform
+    from astraray_ops.daemon import run_daemon
+    from astraray_ops.simulated import relays_for
+    from astraray_proto.internal_pb2 import Machine
+
+    hardware = Machine(platform=this_platform(), cpus=cpus, memory=memory, gpus=gpus, gpu_type=gpu_type, stable=stable)
+    names = [f"{prefix}-{number:0{len(str(nodes - 1))}}" for number in range(nodes)]
+    secret = Credentials.load(credentials or folders.home() / LOCAL / "server" / "relay.json")
+
+    async def start(ready: Callable[[], None]) -> None:
+        async with contextlib.AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
+            relays = await relays_for(stack, secret, state, pool, names, lambda _, machine: machine.MergeFrom(hardware))
+            for relay in relays:
+                tasks.create_task(relay.run())
+            while any(relay.unwelcomed for relay in relays):
+                await asyncio.sleep(0.1)
+            click.echo(f"{nodes:,} simulated nodes have joined pool {pool}; Ctrl-C ends them", err=True)
+            ready()
+
+    run_daemon("simulation", state, start)
+
+
+COMMANDS = [server, gateway, simulate]

@@ -3,12 +3,18 @@
 import signal
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from astraray import folders
 from astraray.errors import DeadlineExceeded, InvalidInput
 from astraray_ops.cli import options
+
+if TYPE_CHECKING:
+    from astraray import Node
+
+_ROWS = 50
 
 
 @click.command()
@@ -51,30 +57,58 @@ def down() -> None:
 
 
 @click.command()
+@click.option("--pool", default="", help="Only this pool's.")
+@click.option("--state", type=click.Choice(["ready", "suspect", "draining", "lost"], case_sensitive=False))
+@click.option("--after", default="", metavar="NODE", help="Start after this name.")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help=f"Default: {_ROWS}, or all with --json.")
 @options.as_json
 @options.fleet
-def nodes(as_json: bool, fleet: str | None) -> None:
+def nodes(pool: str, state: str | None, after: str, limit: int | None, as_json: bool, fleet: str | None) -> None:
     """Show the nodes, and how much of each is claimed.
 
-    Example: astraray nodes --json
+    A large fleet gets totals by pool and state, and one page of nodes.
+
+    Example: astraray nodes --state suspect
     """
-    from astraray.sizes import format_size
     from astraray_ops.cli.output import print_json, print_table
 
     with options.connect(fleet) as connection:
-        found = connection.nodes()
+        limit = limit or (None if as_json else _ROWS)
+        found = connection.nodes(pool=pool, state=state or "", after=after, limit=limit)
+        totals = [total for total in connection.node_totals() if pool in ("", total.pool)]
+    for total in totals:
+        if total.state == "unknown":
+            click.echo(f"warning: no server of pool {total.pool} answers, so its nodes are missing", err=True)
     if as_json:
         print_json(found)
         return
-    rows = (
-        [
-            *(node.name, node.state, node.address, f"{node.claimed_cpus:g}/{node.cpus:g}"),
-            f"{format_size(node.claimed_memory)}/{format_size(node.memory)}",
-            *(f"{node.claimed_gpus:g}/{node.gpus:g}", len(node.claims)),
-        ]
-        for node in found
-    )
-    print_table("NODE STATE ADDRESS CPUS MEMORY GPUS CLAIMS", rows)
+    if len(found) == limit or len({total.pool for total in totals}) > 1:
+        rows = (
+            [it.pool, it.state, f"{it.nodes:,}", _of(it.claimed_cpus, it.cpus), _of(it.claimed_gpus, it.gpus)]
+            for it in totals
+        )
+        print_table("POOL STATE NODES CPUS GPUS", rows)
+        click.echo()
+    print_table("NODE POOL STATE ADDRESS CPUS MEMORY GPUS CLAIMS NOTE", map(_row, found))
+    if len(found) == limit:
+        click.echo(f"\nfor the next page, add --after {found[-1].name}")
+
+
+def _of(part: float, whole: float) -> str:
+    return f"{round(part, 2):,.10g}/{round(whole, 2):,.10g}"
+
+
+def _row(node: "Node") -> list[object]:
+    from astraray.sizes import format_size
+
+    gpus = f"{node.gpu_type or 'GPUs'} at {node.gpu_utilization:.0%}, speed {node.gpu_speed:g}" * bool(node.gpus)
+    marks = [mark for mark in ("stable", "builder", "avoided") if getattr(node, mark)]
+    labels = [f"{name}={value}" for name, value in sorted(node.labels.items())]
+    return [
+        *(node.name, node.pool, node.state, node.address, _of(node.claimed_cpus, node.cpus)),
+        f"{format_size(node.claimed_memory)}/{format_size(node.memory)}",
+        *(_of(node.claimed_gpus, node.gpus), len(node.claims), ", ".join(filter(None, [gpus, *marks, *labels]))),
+    ]
 
 
 @click.command()

@@ -1,0 +1,152 @@
+"""Simulated nodes. They speak the real protocol to real servers, many to a stream, and only skip starting Ray."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import random
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import grpc
+
+from astraray.channels import Channels, error_of
+from astraray.credentials import Credentials
+from astraray.errors import InvalidInput
+from astraray.joining import Membership
+from astraray_proto.api_pb2 import JoinRequest
+from astraray_proto.internal_pb2 import ClaimReport, Machine, RelayedReports, RelayedWanted
+from astraray_proto.internal_pb2_grpc import NodesStub
+
+log = logging.getLogger(__name__)
+PER_STREAM = 5000
+_AT_ONCE = 1000
+NOWHERE = "127.0.0.1:9"
+"""Their address. Nothing answers there, so a simulated cluster is in the routing tables but serves nothing."""
+Describe = Callable[[str, Machine], None]
+"""Fills in a node's hardware."""
+
+
+class Relay:
+    """One stream's nodes. A claim is ready as soon as it arrives, and has ended as soon as it is told to stop."""
+
+    def __init__(self, channels: Channels, pool: str, names: Sequence[str], describe: Describe) -> None:
+        self._channels = channels
+        self._common = Machine(pool=pool, boot=secrets.token_hex(8), address=NOWHERE)
+        self._describe = describe
+        self._position = (0, 0)
+        self._heartbeat = 1.0
+        self._changed: dict[str, None] = {}
+        self._gone: list[str] = []
+        self._wake = asyncio.Event()
+        self.names = dict.fromkeys(names)
+        self.unwelcomed = set(names)
+        """Those that have had no wanted set on this stream yet."""
+        self.claims: dict[str, dict[str, bool]] = {}
+        """For each node that has any, its claims and whether they run."""
+        self.draining: set[str] = set()
+        self.starts_claims = True
+
+    def evict(self, names: Iterable[str]) -> None:
+        for name in self.names.keys() & names:
+            self.draining.add(name)
+            self.claims[name] = dict.fromkeys(self.claims.get(name, ()), False)
+            self._changed[name] = None
+        self._wake.set()
+
+    def kill(self, names: Iterable[str]) -> None:
+        for name in self.names.keys() & names:
+            del self.names[name]
+            self.claims.pop(name, None)
+            self._changed.pop(name, None)
+            self._gone.append(name)
+        self._wake.set()
+
+    async def run(self) -> None:
+        while True:
+            channel = self._channels.current
+            call = NodesStub(channel).Relay()
+            reporting = asyncio.create_task(self._report(call))
+            try:
+                async for wanted in call:
+                    self._obey(wanted)
+            except grpc.aio.AioRpcError as failure:
+                error = error_of(failure, "no server answers")
+                if isinstance(error, InvalidInput) and "another agent" not in str(error):
+                    raise error from None
+                log.info("%s", error)
+            finally:
+                call.cancel()
+                reporting.cancel()
+            self.unwelcomed = set(self.names)
+            self._channels.failed(channel)
+            await asyncio.sleep(random.uniform(0.05, 1))
+
+    def _obey(self, wanted: RelayedWanted) -> None:
+        common = wanted.common
+        self._channels.learn(server.nodes for server in common.servers)
+        if (common.epoch, common.revision) < self._position:
+            return
+        self._position, self._heartbeat = (common.epoch, common.revision), common.heartbeat
+        self.unwelcomed.difference_update(wanted.nodes)
+        for name in self.names.keys() & wanted.nodes.keys():
+            had, running = self.claims.pop(name, {}), name not in self.draining
+            if claims := {told.claim: running and not told.stop for told in wanted.nodes[name].assignments}:
+                self.claims[name] = claims
+            if claims != had and self.starts_claims:
+                self._changed[name] = None
+                self._wake.set()
+
+    async def _report(self, call: "grpc.aio.StreamStreamCall[RelayedReports, RelayedWanted]") -> None:
+        loop = asyncio.get_running_loop()
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            names, beat = list(self.names), loop.time() + random.uniform(0, 1)
+            for start in range(0, len(names), _AT_ONCE):
+                await call.write(self._reports(names[start : start + _AT_ONCE], first=True))
+            while True:
+                if not self._changed:
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout_at(beat):
+                            await self._wake.wait()
+                self._wake.clear()
+                message = self._reports(list(itertools.islice(self._changed, _AT_ONCE)), first=False)
+                message.gone.extend(self._gone)
+                self._gone.clear()
+                if loop.time() >= beat - 0.01:
+                    message.alive.extend(self.names)
+                    beat = loop.time() + self._heartbeat
+                await call.write(message)
+
+    def _reports(self, names: Iterable[str], *, first: bool) -> RelayedReports:
+        message = RelayedReports()
+        for name in names:
+            self._changed.pop(name, None)
+            report = message.reports.get_or_create(name)
+            report.draining = name in self.draining
+            for claim, runs in self.claims.get(name, {}).items() if self.starts_claims else ():
+                report.claims.add(claim=claim, phase=ClaimReport.READY if runs else ClaimReport.ENDED)
+            if first:
+                report.machine.CopyFrom(self._common)
+                self._describe(name, report.machine)
+        return message
+
+
+async def relays_for(
+    stack: contextlib.AsyncExitStack,
+    credentials: Credentials,
+    state: Path,
+    pool: str,
+    names: Sequence[str],
+    describe: Describe,
+    per_stream: int = PER_STREAM,
+) -> list[Relay]:
+    """Join with the relay role, and spread the nodes over the pool's servers. The caller runs the relays."""
+    member = await Membership.obtain(credentials, state, JoinRequest(pool=pool))
+    addresses, relays = sorted(server.nodes for server in member.servers), []
+    for number, start in enumerate(range(0, len(names), per_stream)):
+        channels = Channels.to_servers([addresses[number % len(addresses)]], credentials.ca, identity=member.identity)
+        channels.learn(addresses)
+        stack.push_async_callback(channels.close)
+        relays.append(Relay(channels, pool, names[start : start + per_stream], describe))
+    return relays
