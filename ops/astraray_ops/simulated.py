@@ -45,6 +45,8 @@ class Relay:
         """Those that have had no wanted set on this stream yet."""
         self.claims: dict[str, dict[str, bool]] = {}
         """For each node that has any, its claims and whether they run."""
+        self.held = 0
+        """How many claims they have in all."""
         self.draining: set[str] = set()
         self.starts_claims = True
 
@@ -58,7 +60,7 @@ class Relay:
     def kill(self, names: Iterable[str]) -> None:
         for name in self.names.keys() & names:
             del self.names[name]
-            self.claims.pop(name, None)
+            self.held -= len(self.claims.pop(name, ()))
             self._changed.pop(name, None)
             self._gone.append(name)
         self._wake.set()
@@ -94,6 +96,7 @@ class Relay:
             had, running = self.claims.pop(name, {}), name not in self.draining
             if claims := {told.claim: running and not told.stop for told in wanted.nodes[name].assignments}:
                 self.claims[name] = claims
+            self.held += len(claims) - len(had)
             if claims != had and self.starts_claims:
                 self._changed[name] = None
                 self._wake.set()

@@ -1,0 +1,187 @@
+"""A control plane of real processes, and simulated nodes in this one, for the benchmarks of scale."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from astraray import aio, tls
+from astraray.control import Control
+from astraray.credentials import Credentials
+from astraray.progress import silent
+from astraray_agent.processes import ProcessTree, log_tail
+from astraray_control.keys import Keys
+from astraray_control.store import own_etcd
+from astraray_control.store.etcd import Etcd
+from astraray_ops.daemon import ready_file
+from astraray_ops.local_layout import HOST, free_ports
+from astraray_ops.simulated import PER_STREAM, Relay, relays_for
+from astraray_proto import api_pb2 as pb
+from astraray_proto.api_pb2_grpc import FleetStub
+from astraray_proto.internal_pb2 import Machine
+
+PLATFORM = "linux-64"
+GIB = 2**30
+
+
+@dataclass
+class Server:
+    name: str
+    api: str
+    tree: ProcessTree
+
+    def kill(self) -> None:
+        os.kill(self.tree.pid, signal.SIGKILL)
+
+
+async def until(condition: Callable[[], object], seconds: float, what: str, every: float = 0.01) -> float:
+    """Return when it came true, on the monotonic clock."""
+    end = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > end:
+            raise TimeoutError(f"{what} took over {seconds:g} s")
+        await asyncio.sleep(every)
+    return time.monotonic()
+
+
+def hardware(cpus: float) -> Callable[[str, Machine], None]:
+    """Nodes in three zones, forty to a rack."""
+
+    def describe(name: str, machine: Machine) -> None:
+        rack = int(name.rpartition("-")[2]) // 40
+        machine.platform, machine.cpus, machine.memory = PLATFORM, cpus, int(4 * cpus) * GIB
+        machine.labels["zone"], machine.labels["rack"] = "abc"[rack % 3], str(rack)
+
+    return describe
+
+
+class ControlPlane:
+    def __init__(self, folder: Path, stack: contextlib.AsyncExitStack, tasks: asyncio.TaskGroup) -> None:
+        self.folder, self._stack, self._tasks = folder, stack, tasks
+        self.keys = Keys(folder / "keys")
+        self.etcds: list[ProcessTree] = []
+        self.servers: list[Server] = []
+        self.relays: list[Relay] = []
+        self.root = ""
+
+    async def start_etcd(self) -> str:
+        """As a fleet runs its own: one member, with TLS, that syncs to the disk."""
+        port, folder = free_ports(), self.folder / f"etcd-{len(self.etcds)}"
+        command = own_etcd.command(folder, self.keys.etcd, port, port + 1, silent)
+        self.etcds.append(await self._start(command, folder))
+        self.root = self.root or own_etcd.endpoint(port)
+        return own_etcd.endpoint(port)
+
+    async def start_server(self, *flags: str) -> Server:
+        port, name = free_ports(), f"server-{len(self.servers)}"
+        folder = self.folder / name
+        own = [f"--state={folder}", f"--keys={self.folder / 'keys'}", f"--port={port}", f"--name={name}"]
+        command = [sys.executable, "-m", "astraray_ops", "server", *own, f"--etcd={self.root}", *flags]
+        self.servers.append(Server(name, f"{HOST}:{port}", await self._start(command, folder)))
+        try:
+            await until(ready_file(folder).exists, 60, "a server's start")
+        except TimeoutError:
+            raise RuntimeError(f"{name} did not start:\n{log_tail(folder / 'log')}") from None
+        return self.servers[-1]
+
+    async def _start(self, command: Sequence[str], folder: Path) -> ProcessTree:
+        folder.mkdir(exist_ok=True)
+        tree = await ProcessTree.start(
+            command, env=os.environ, cwd=folder, log=folder / "log", ledger=self.folder / "ledger"
+        )
+        self._stack.push_async_callback(tree.stop)
+        return tree
+
+    def credentials(self, role: Any, servers: Sequence[Server] = ()) -> Credentials:
+        apis = [server.api for server in servers or self.servers]
+        return Credentials(apis, self.keys.fleet.pem.decode(), self.keys.tokens[role])
+
+    def admin(self, server: Server) -> Path:
+        self.credentials("admin", [server]).save(path := self.folder / f"{server.name}.json")
+        return path
+
+    def control(self, server: Server) -> Control:
+        control = Control(self.admin(server))
+        self._stack.push_async_callback(control.channels.close)
+        return control
+
+    async def fleet(self, server: Server) -> aio.Fleet:
+        return await self._stack.enter_async_context(aio.connect(self.admin(server)))
+
+    def etcd(self, endpoint: str = "") -> Etcd:
+        identity = self.keys.etcd.issue(tls.Identity.at(self.folder / "etcd-client"), ["benchmark"])
+        client = Etcd([endpoint or self.root], identity)
+        self._stack.push_async_callback(client.close)
+        return client
+
+    def run(self, work: Any) -> None:
+        self._stack.callback(self._tasks.create_task(work).cancel)
+
+    async def add_nodes(
+        self, count: int, cpus: float, pool: str = "default", per_stream: int = PER_STREAM, *, start_claims: bool = True
+    ) -> list[Relay]:
+        """Return once every one of them is in the store."""
+        names = [f"{pool}-{number}" for number in range(count)]
+        credentials, state = self.credentials("relay"), self.folder / "relay"
+        relays = await relays_for(self._stack, credentials, state, pool, names, hardware(cpus), per_stream)
+        for relay in relays:
+            relay.starts_claims = start_claims
+            self.run(relay.run())
+        await until(lambda: not any(relay.unwelcomed for relay in relays), 60 + count / 500, "joining", 0.05)
+        self.relays += relays
+        return relays
+
+    @property
+    def claims(self) -> int:
+        """Those that have reached their nodes, which is after their commit."""
+        return sum(relay.held for relay in self.relays)
+
+    async def prepare(self, control: Control, name: str, toml: str) -> pb.DeployRequest:
+        """Nodes that run nothing need no real artifact."""
+        stub = FleetStub(control.channels.current)
+        artifact = (await stub.PutArtifact(iter([pb.ArtifactPart(data=b"nothing")]))).id
+        runtimes = {"": pb.Runtime(artifact=artifact, platform=PLATFORM)}
+        manifest = f'name = "{name}"\nentrypoint = "app:main"\n{toml}'
+        return pb.DeployRequest(command_id=name, manifest=manifest, code=artifact, runtimes=runtimes)
+
+    def cpu_seconds(self) -> dict[str, float]:
+        return {
+            "etcd": sum(tree.cpu_seconds() for tree in self.etcds),
+            "servers": sum(server.tree.cpu_seconds() for server in self.servers),
+            "nodes": time.process_time(),
+        }
+
+    def memory(self) -> dict[str, int]:
+        """Resident bytes, which for etcd include the pages of its database that it has mapped."""
+
+        def resident(pids: Sequence[int]) -> int:
+            return sum(psutil.Process(pid).memory_info().rss for pid in pids if psutil.pid_exists(pid))
+
+        return {
+            "etcd": resident([tree.pid for tree in self.etcds]),
+            "servers": resident([server.tree.pid for server in self.servers]),
+            "nodes": resident([os.getpid()]),
+        }
+
+
+@contextlib.asynccontextmanager
+async def control_plane() -> AsyncIterator[ControlPlane]:
+    with tempfile.TemporaryDirectory(prefix="astraray-bench-") as folder:
+        async with asyncio.TaskGroup() as tasks, contextlib.AsyncExitStack() as stack:
+            plane = ControlPlane(Path(folder), stack, tasks)
+            await plane.start_etcd()
+            try:
+                yield plane
+            finally:
+                for server in plane.servers:
+                    lines = log_tail(plane.folder / server.name / "log").splitlines()
+                    sys.stderr.writelines(f"{server.name}: {line}\n" for line in lines if " INFO " not in line)

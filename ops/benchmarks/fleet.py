@@ -1,0 +1,151 @@
+"""What a large fleet costs its servers, and how they bear a dead server and a mass eviction.
+
+100,000 simulated nodes, 5,000 to a stream, heartbeat each second on two resource servers. A tenth of them hold a
+claim. One server is then killed, and then all that hold a claim announce their eviction at once. Apart from that,
+2,000 nodes run the agent's own stream code, each with its own TLS connection and certificate.
+"""
+
+import argparse
+import asyncio
+import gc
+import time
+
+import uvloop
+
+from astraray import aio, tls
+from astraray.channels import Channels
+from astraray.links import split_address
+from astraray_agent.attendance import Attendance
+from astraray_control.nodes.transitions import GRACE
+from astraray_control.presence import TTL
+from astraray_control.store.etcd import Etcd
+from astraray_ops.simulated import NOWHERE
+from astraray_proto import api_pb2 as pb
+from astraray_proto.internal_pb2 import Machine, Report
+from benchmarks.control_plane import ControlPlane, control_plane, hardware, until
+from benchmarks.report import note, print_table, write_json
+
+CPUS = 8
+
+
+async def losses(client: Etcd) -> int:
+    """Every loss is a strike against its node, even if the node came back."""
+    _, revision = await client.get("revision")
+    return sum([b'"strikes"' in record.value async for record in client.scan("/astraray/nodes/", revision)])
+
+
+async def await_ready(fleet: aio.Fleet, nodes: int, seconds: float) -> None:
+    async with asyncio.timeout(seconds):
+        while sum(total.nodes for total in await fleet.node_totals() if total.state == "ready") < nodes:
+            await asyncio.sleep(0.25)
+
+
+async def idle(plane: ControlPlane, seconds: float) -> tuple[int, float]:
+    """Return the writes to etcd during a quiet spell, and the cores that the servers used."""
+    client = plane.etcd()
+    (_, before), used = await client.get("revision"), plane.cpu_seconds()["servers"]
+    await asyncio.sleep(seconds)
+    return (await client.get("revision"))[1] - before, (plane.cpu_seconds()["servers"] - used) / seconds
+
+
+async def relayed(nodes: int, seconds: float) -> dict[str, float]:
+    async with control_plane() as plane:
+        doomed, survivor = await plane.start_server(), await plane.start_server()
+        control, fleet, client = plane.control(survivor), await plane.fleet(survivor), plane.etcd()
+        start = time.monotonic()
+        await plane.add_nodes(nodes, CPUS, per_stream=min(5000, nodes // 2))
+        join_s = time.monotonic() - start
+        note(f"{nodes:,} nodes joined in {join_s:.1f} s")
+        wanted = nodes // 10
+        await control.ask(
+            "Deploy", await plane.prepare(control, "app", f"[scale]\nclusters = {wanted}\n[head]\ncpus = {CPUS}")
+        )
+
+        async def settle() -> None:
+            async with asyncio.timeout(300):
+                while (
+                    not (it := await control.ask("GetApp", pb.GetAppRequest(app="app", brief=True))).settled
+                    or it.ready < wanted
+                ):
+                    await asyncio.sleep(0.25)
+
+        await settle()
+        writes, cores = await idle(plane, seconds)
+        memory = plane.memory()["servers"] / len(plane.servers)
+        note(f"quiet for {seconds:g} s: {writes} writes, {cores:.2f} cores, {memory / 2**20:.0f} MiB a server")
+        start = time.monotonic()
+        await asyncio.gather(fleet.nodes(limit=50), fleet.node_totals(), fleet.app("app").status())
+        look_s = time.monotonic() - start
+
+        doomed.kill()
+        killed = time.monotonic()
+        await asyncio.sleep(TTL + 1)
+        await until(lambda: not any(relay.unwelcomed for relay in plane.relays), 120, "reconnecting")
+        await await_ready(fleet, nodes, 120)
+        await asyncio.sleep(max(killed + TTL + GRACE + 10 - time.monotonic(), 0))
+        false_losses = await losses(client)
+        note(f"a server was killed: {false_losses} losses")
+
+        holders = {name for relay in plane.relays for name in relay.claims}
+        start = time.monotonic()
+        for relay in plane.relays:
+            relay.evict(holders)
+
+        def replaced() -> bool:
+            return sum(len(relay.claims.keys() - relay.draining) for relay in plane.relays) >= len(holders)
+
+        replace_s = await until(replaced, 300, "replacing", 0.05) - start
+        await settle()
+        return {
+            "nodes": nodes,
+            "false_losses": false_losses,
+            "replace_s": replace_s,
+            "bytes_per_node": memory / nodes,
+            "evicted": len(holders),
+            "all_ready_s": time.monotonic() - start,
+            "idle_writes": writes,
+            "idle_cores": cores,
+            "join_s": join_s,
+            "status_and_nodes_s": look_s,
+        }
+
+
+async def connected(agents: int, seconds: float) -> dict[str, float]:
+    async with control_plane() as plane:
+        server = await plane.start_server()
+        host, port = split_address(server.api)
+        fleet, ca, bare = await plane.fleet(server), plane.keys.fleet.pem.decode(), plane.memory()["servers"]
+        for number in range(agents):
+            name = f"agent-{number}"
+            identity = plane.keys.fleet.issue(tls.Identity.at(plane.folder / "agent"), [tls.node_identity(name)])
+            hardware(CPUS)(name, machine := Machine(pool="default", boot=name, address=NOWHERE))
+            channels = Channels.to_servers([f"{host}:{port + 1}"], ca, identity=identity)
+            plane.run(Attendance(channels, machine).run(Report, lambda wanted: None))
+            await asyncio.sleep(0.001)
+        await await_ready(fleet, agents, 120)
+        writes, cores = await idle(plane, seconds)
+        return {
+            "connected_agents": agents,
+            "connected_bytes_per_node": (plane.memory()["servers"] - bare) / agents,
+            "connected_cores": cores,
+            "connected_idle_writes": writes,
+            "connected_false_losses": await losses(plane.etcd()),
+        }
+
+
+async def main(options: argparse.Namespace) -> None:
+    results = await relayed(options.nodes, options.seconds) | await connected(options.agents, options.seconds / 4)
+    targets = {"false_losses": "0", "replace_s": "≤ 10", "bytes_per_node": "< 3,072", "idle_writes": "0"}
+    print_table(
+        "Fleet", ["key", "measured", "target"], ([key, it, targets.get(key, "")] for key, it in results.items())
+    )
+    write_json("fleet", results)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=100_000)
+    parser.add_argument("--agents", type=int, default=2000)
+    parser.add_argument("--seconds", type=float, default=120)
+    gc.set_threshold(50_000, 20, 100)
+    uvloop.run(main(parser.parse_args()))
