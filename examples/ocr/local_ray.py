@@ -7,7 +7,6 @@ from ray._private import node, ray_constants
 
 
 def start_ray() -> None:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # Otherwise each Ray process learns its own address by routing towards a public resolver.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False

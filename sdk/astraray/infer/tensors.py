@@ -85,6 +85,11 @@ def _fault(inputs: Mapping[str, Tensor], given: object) -> str:
     return ""
 
 
+def shareable(array: NDArray[Any]) -> NDArray[Any]:
+    """Return an array whose memory an engine can use as it is. Those from Ray's object store are read-only."""
+    return array if array.flags.carray else array.copy()
+
+
 def bounded(inputs: Mapping[str, Tensor], ranges: Ranges) -> dict[str, Tensor]:
     """Return the inputs with the caller's bounds on their shapes."""
     result = dict(inputs)

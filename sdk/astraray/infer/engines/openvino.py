@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from astraray.errors import InvalidInput
 from astraray.infer.engine import CannotRun, Engine, Session, Setup
-from astraray.infer.tensors import Arrays, Tensor
+from astraray.infer.tensors import Arrays, Tensor, shareable
 
 _PLUGINS = {"cpu": "CPU", "intel-gpu": "GPU", "intel-npu": "NPU"}
 
@@ -36,8 +36,7 @@ class OpenVino(Engine):
 
         def build() -> bytes:
             model = core.read_model(str(setup.file))
-            if not setup.reduced and any(_dtype(port) == np.float64 for port in (*model.inputs, *model.outputs)):
-                raise CannotRun('OpenVINO would compute this float64 model in float32; precision="reduced" allows that')
+            _check_types({port.get_element_type().get_type_name() for port in (*model.inputs, *model.outputs)}, setup)
             header = {"inputs": _names(model.inputs), "outputs": _names(model.outputs), "metadata": _metadata(model)}
             blob: bytes = core.compile_model(model, device, config).export_model().getvalue()
             return json.dumps(header).encode() + b"\n" + blob
@@ -78,23 +77,34 @@ def _config(setup: Setup) -> dict[str, object]:
     return config
 
 
+def _check_types(types: set[str], setup: Setup) -> None:
+    # Text can abort the process, and the bits of a bfloat16 would come out labelled as a float16.
+    if odd := types & {"string", "bf16"}:
+        raise CannotRun(f"OpenVINO cannot exchange {' or '.join(sorted(odd))} arrays with NumPy")
+    if "f64" in types and not setup.reduced:
+        raise CannotRun('OpenVINO would compute this float64 model in float32; precision="reduced" allows that')
+
+
 def _session(compiled: Any, inputs: list[str], outputs: list[str], metadata: dict[str, str]) -> Session:
     takes = dict(zip(inputs, map(_tensor, compiled.inputs), strict=True))
     wide = [name for name, tensor in takes.items() if tensor.dtype in ("int64", "uint64", "uint32")]
+    share = sys.modules["openvino"].Tensor
     idle = [compiled.create_infer_request()]
     """A request serves one thread at a time, so there come to be as many as ever ran at once."""
 
     def run(arrays: Arrays) -> dict[str, NDArray[Any]]:
         for name in wide:
-            if not (arrays[name].astype(np.int32) == arrays[name]).all():
+            if np.count_nonzero(arrays[name].astype(np.int32) != arrays[name]):
                 raise InvalidInput(
                     f"input {name!r} does not fit in the 32 bits that OpenVINO uses; name another engine"
                 )
+        # Given arrays, OpenVINO would check them all over again, in half the time of a small model's run.
+        tensors = {place: share(shareable(arrays[name]), True) for place, name in enumerate(inputs)}
         try:
             request = idle.pop()
         except IndexError:
             request = compiled.create_infer_request()
-        results = request.infer([arrays[name] for name in inputs], share_inputs=True)
+        results = request.infer(tensors)
         idle.append(request)
         return dict(zip(outputs, results.values(), strict=True))
 
@@ -119,7 +129,7 @@ def _tensor(port: Any) -> Tensor:
 
 def _dtype(port: Any) -> np.dtype[Any] | None:
     kind = port.get_element_type()
-    return None if kind.is_dynamic() or kind.get_type_name() in ("string", "bf16") else np.dtype(kind.to_dtype())
+    return None if kind.is_dynamic() else np.dtype(kind.to_dtype())
 
 
 def _metadata(model: Any) -> dict[str, str]:

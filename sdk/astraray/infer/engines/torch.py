@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from astraray.infer.engine import CannotRun, Engine, Session, Setup
-from astraray.infer.tensors import Arrays, Tensor, check
+from astraray.infer.tensors import Arrays, Tensor, check, shareable
 
 Opened = tuple[Callable[[dict[str, Any]], Any], dict[str, Tensor], dict[str, Tensor]]
 """What to call with tensors by name, its inputs and its outputs."""
@@ -48,7 +48,7 @@ class Torch(Engine):
         def run(arrays: Arrays) -> dict[str, NDArray[Any]]:
             if torch.get_num_threads() != setup.threads:
                 torch.set_num_threads(setup.threads)
-            tensors = {name: torch.from_numpy(_shareable(array)) for name, array in arrays.items()}
+            tensors = {name: torch.from_numpy(shareable(array)) for name, array in arrays.items()}
             if on_gpu:
                 tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
             with torch.inference_mode():
@@ -109,10 +109,6 @@ def _named(result: Any, prefix: str = "") -> dict[str, Any]:
         parts = (_named(part, f"{prefix}.{key}" if prefix else str(key)) for key, part in result.items())
         return {name: value for part in parts for name, value in part.items()}
     return {} if result is None else {prefix or "output_0": result}
-
-
-def _shareable(array: NDArray[Any]) -> NDArray[Any]:
-    return array if array.flags.c_contiguous and array.flags.writeable else array.copy()
 
 
 def _array(torch: Any, result: Any) -> NDArray[Any]:
