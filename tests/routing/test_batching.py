@@ -140,4 +140,4 @@ async def test_the_halves_of_a_failed_batch_are_not_moved_to_be_joined_again_els
         await asyncio.sleep(1.1)
         app.add_cluster("B")
         await outcomes(tasks)
-    assert sorted(len(visit.value) for visit in app.entry.visits) == [1, 1, 2, 2, 4, 4, 8]
+    assert {visit.cluster.name for visit in app.entry.visits} == {"A"}

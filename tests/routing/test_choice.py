@@ -160,15 +160,15 @@ async def test_routers_that_start_together_do_not_all_begin_with_one_cluster():
 async def test_the_overflow_of_busy_clusters_does_not_go_to_one_that_fails():
     async with serving("AX", "routing.tries = 16") as app:
         app.entry.broken.add("X")
-        await traffic(app, 10, 5, QUICK)
-        results = await outcomes(start(app) for _ in range(80))
-    assert sum(isinstance(result, AppError) for result in results) <= 3
+        burst = [await queued(app) for _ in range(100)]
+        assert app.clusters["X"].heard["Call"] < 10
+        await outcomes(burst)
 
 
 @simulated
 async def test_a_cluster_that_was_once_very_slow_is_still_tried():
-    async with serving("AB", "timeout = 600") as app:
+    async with serving("AB", "timeout = 600\nconcurrency = 50") as app:
         await app.request({"seconds": 500})
         slow = app.entry.visits[0].cluster.name
-        await traffic(app, 10, 30, QUICK)
-        assert share(app, slow, since=now() - 25) > 0.005
+        await traffic(app, 10, 10, QUICK)
+        assert share(app, slow, since=now() - 9) > 0.005

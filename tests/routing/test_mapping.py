@@ -49,6 +49,17 @@ async def test_map_answers_every_item_once_and_keeps_the_whole_app_busy(settings
     assert sorted((result.key, result.value["n"]) for result in results) == [(n, n) for n in range(20 * slots)]
 
 
+@pytest.mark.parametrize(("bad_share", "busy"), [(0.3, 0.95), (0.5, 0.82)])
+@simulated
+async def test_many_bad_items_do_not_leave_clusters_idle(bad_share, busy):
+    async with serving("ABCDEFGH") as app:
+        began = now()
+        await collect(
+            mapped(app, Inputs({"then": "raise"} if app.rng.random() < bad_share else {} for _ in range(800)))
+        )
+        assert 800 / 8 / (now() - began) > busy
+
+
 @simulated
 async def test_map_waits_when_it_is_refused():
     async with serving("AB", "max_queue = 0") as app:

@@ -197,7 +197,10 @@ class Admission:
 
     def _fail(self, run: Run, error: dict[str, Any], shared: bool = False) -> None:
         if not run.cancelled:
+            was_failing = self.meter.failing
             self.meter.note(0, ok=False)
+            if self.meter.failing and not was_failing:  # within a tick it could fail hundreds more
+                self._announce()
         for job in run.jobs:
             self._answer(job, Failed(job.call.call, error, shared))
 

@@ -92,7 +92,8 @@ class Meter:
 
     @property
     def failing(self) -> bool:
-        return self._failure_share > 0.5
+        """Six failures in a row make it so. An app with many bad inputs seldom gets there."""
+        return self._failure_share > 0.7
 
     @property
     def factor(self) -> float:

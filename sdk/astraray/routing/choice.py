@@ -13,6 +13,7 @@ from astraray.routing.picker import Picker
 
 _FEW = 16
 _LARGE = 2**20
+_PROBE_SECONDS = 1
 _FLOOR = 0.02
 """Even the slowest cluster keeps this share of a typical weight, or it could never show that it has recovered."""
 
@@ -79,14 +80,20 @@ class Chooser:
     def _offer(self, request: Request) -> Head | None:
         """Pick by weight until a cluster may have room, or the tries are used up."""
         while len(request.tried) < self.tries and (head := self._picker.pick()):
-            # A cluster that fails fast is always free. It gets its share of first picks, and none of the overflow.
-            suitable = _promising(head, request) if request.tried else head not in request.failed_on
+            suitable = _promising(head, request) or (not request.tried and self._may_probe(head, request))
             fresh = head not in request.tried and head not in request.open
             request.tried.append(head)
             known_load = len(head.attempts) + (head.others if len(request.body) > _LARGE else 0)
             if suitable and fresh and (self.tries == 1 or known_load < head.status.slots):
                 return head
         return None
+
+    def _may_probe(self, head: Head, request: Request) -> bool:
+        """A cluster that fails fast is always free, and its weight gains as the others fill. So it is rationed."""
+        if head in request.failed_on or request.born < head.probed + _PROBE_SECONDS:
+            return False
+        head.probed = request.born
+        return True
 
     def _best(self, request: Request, heads: Iterable[Head]) -> Head | None:
         def rank(head: Head) -> tuple[bool, bool, float]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -59,6 +60,8 @@ class Head:
         self.others = 0
         """Other routers' requests there, when we last heard."""
         self._others_live = 0
+        self.probed = -math.inf
+        """When it last got a request although it was failing."""
         self.retired = False
         self.problem = ""
 
