@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from astraray import folders, tls
-from astraray.artifacts.shards import ShardStore
-from astraray.artifacts.transfer import Sources
+from astraray.artifacts.crossing import Contexts
+from astraray.artifacts.messages import Attend
+from astraray.artifacts.node_peer import NodePeer
+from astraray.artifacts.pacing import Pace
 from astraray.certificates import load_public_key
 from astraray.channels import Channels
 from astraray.credentials import Credentials
@@ -22,6 +24,8 @@ from astraray.links import join_address, listen, split_address
 from astraray.manifest import Resources
 from astraray.runtimes import this_platform
 from astraray_agent.attendance import Attendance
+from astraray_agent.bandwidth import Bandwidth
+from astraray_agent.cache import Cache
 from astraray_agent.claims import VISITORS, Claims, prune
 from astraray_agent.gpus import Gpus
 from astraray_agent.processes import sweep
@@ -29,9 +33,19 @@ from astraray_agent.roles import Site, until
 from astraray_agent.state_files import drained_file
 from astraray_agent.supplies import Supplies
 from astraray_proto.api_pb2 import JoinRequest
-from astraray_proto.internal_pb2 import Machine, Wanted
+from astraray_proto.internal_pb2 import Machine, Report, Wanted
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What shards may take of this node. `None` leaves a figure to be found out."""
+
+    cache_limit: int | None
+    bandwidth: int | None
+    bandwidth_share: float
+    cpu_share: float
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,7 @@ class Settings:
     address: str | None
     port: int
     drain_timeout: float
+    sharing: Sharing
 
 
 async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) -> None:
@@ -60,15 +75,25 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
     address = _own_address(settings.address, member.servers[0].nodes)
 
     context = tls.client_context(settings.credentials.ca, member.identity)
-    supplies = Supplies(Sources(ShardStore(folders.cache() / "shards"), context), folders.cache())
+    contexts, sharing = Contexts(context, tls.server_context(member.identity)), settings.sharing
+    cache = Cache(folders.cache(), sharing.cache_limit)
+    peer = NodePeer(settings.name, cache.store, Pace(sharing.cpu_share * capacity.cpus), contexts)
+    peer.tracking.use(server.shards for server in member.servers)
+    bandwidth = Bandwidth(peer, sharing.bandwidth, sharing.bandwidth_share)
+    supplies = Supplies(peer, cache, bandwidth.tried)
     channels = Channels.to_servers(
         (server.nodes for server in member.servers), settings.credentials.ca, identity=member.identity
     )
     machine = _describe(settings)
     attendance = Attendance(channels, machine)
 
+    def report() -> Report:
+        if not attendance.connected:  # the tracker may have restarted with its server
+            peer.tracking.report_again()
+        return claims.report()
+
     def obey(wanted: Wanted) -> None:
-        supplies.addresses = [server.shards for server in wanted.servers]
+        peer.tracking.use(server.shards for server in wanted.servers)
         claims.want(wanted.assignments)
         member.remember(wanted.servers)
         ready()
@@ -79,16 +104,22 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
         site = Site(
             settings.name, address, state, supplies, settings.gpus, settings.builder, context, attendance.changed
         )
-        claims = Claims(site, load_public_key(member.ticket_key), tasks)
-        door = listen(address, settings.port, tls.server_context(member.identity), VISITORS, claims.receive)
+        claims = Claims(site, peer, load_public_key(member.ticket_key), tasks)
+        door = listen(address, settings.port, contexts.server, VISITORS, claims.receive)
         machine.address = join_address(address, await stack.enter_async_context(door))
         log.info("%s offers %s at %s", settings.name, capacity, machine.address)
-        attending = tasks.create_task(attendance.run(claims.report, obey))
+        await stack.enter_async_context(peer.attending(Attend(machine.address, settings.pool, dict(settings.labels))))
+        duties = [
+            tasks.create_task(attendance.run(report, obey)),
+            tasks.create_task(supplies.run()),
+            tasks.create_task(bandwidth.run(address, state / "bandwidth.json", context)),
+        ]
         await _await_signals(claims, settings)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(1):
                 await until(lambda: claims.released or not attendance.connected)
-        attending.cancel()
+        for duty in duties:
+            duty.cancel()
 
 
 def _describe(settings: Settings) -> Machine:

@@ -11,6 +11,8 @@ from typing import Any
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from astraray.artifacts.messages import Meet, Trade
+from astraray.artifacts.peer import Peer
 from astraray.errors import Unauthenticated
 from astraray.links import Link
 from astraray.manifest import HEAD
@@ -24,14 +26,17 @@ from astraray_agent.worker import Worker
 from astraray_proto.internal_pb2 import Assignment, Report
 
 log = logging.getLogger(__name__)
-VISITORS: "msgspec.msgpack.Decoder[Any]" = msgspec.msgpack.Decoder(Open | FromRouter | Enlist | Pulse | building.Visit)
+VISITORS: "msgspec.msgpack.Decoder[Any]" = msgspec.msgpack.Decoder(
+    Open | FromRouter | Enlist | Pulse | building.Visit | Trade
+)
 _KEPT_FOLDERS = 10
 _GREETING_SECONDS = 10
 
 
 class Claims:
-    def __init__(self, site: Site, ticket_key: ec.EllipticCurvePublicKey, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, site: Site, peer: Peer, ticket_key: ec.EllipticCurvePublicKey, tasks: asyncio.TaskGroup) -> None:
         self._site = site
+        self._peer = peer
         self._ticket_key = ticket_key
         self._tasks = tasks
         self._wanted: dict[str, Role] = {}
@@ -57,7 +62,7 @@ class Claims:
         for claim, assignment in wanted.items():
             if claim not in self._wanted:
                 role = self._wanted[claim] = (Head if assignment.group == HEAD else Worker)(assignment, self._site)
-                self._running[role] = self._tasks.create_task(role.run())
+                self._running[role] = self._tasks.create_task(self._run(role))
                 self._running[role].add_done_callback(lambda _, role=role: self._clear_up(role))  # type: ignore[misc]
             self._wanted[claim].assignment = assignment
             if assignment.stop or self.draining:
@@ -73,6 +78,11 @@ class Claims:
         for role in self._running:
             self._kill(role)
 
+    async def _run(self, role: Role) -> None:
+        told = role.assignment
+        with self._site.supplies.keeping([told.code, told.runtime, *told.models.values()]):
+            await role.run()
+
     def _kill(self, role: Role) -> None:
         if (task := self._running.get(role)) and not task.cancelling():
             task.cancel()
@@ -84,9 +94,12 @@ class Claims:
         asyncio.get_running_loop().run_in_executor(None, prune, ended)
 
     async def receive(self, link: Link[Any]) -> None:
-        """Serve whoever has connected: a router with a ticket, or a worker who knows its cluster's secret."""
+        """Serve whoever has connected: a router with a ticket, a worker who knows its cluster's secret, or a peer."""
         async with asyncio.timeout(_GREETING_SECONDS):
             greeting, _ = await link.receive()
+        if isinstance(greeting, Meet):
+            await self._peer.receive(link, greeting)
+            return
         if isinstance(greeting, building.Build):
             await building.receive(link, greeting, self._site, self._ticket_key)
             return

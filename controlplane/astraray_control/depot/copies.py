@@ -1,4 +1,4 @@
-"""Keeping artifacts on more than one disk. Every server holds all that a version names."""
+"""Keeping artifacts on more than one disk. Every server holds all that a version or a deposit names."""
 
 import logging
 from collections.abc import Sequence
@@ -7,9 +7,10 @@ import grpc
 
 from astraray.artifacts.transfer import Sources
 from astraray.channels import Channels
-from astraray.errors import AstraRayError, InvalidInput, Unavailable
+from astraray.errors import AstraRayError, InvalidInput, NotFound, Unavailable
 from astraray_control.ledger import Ledger
 from astraray_control.model.apps import Version
+from astraray_control.model.deposits import Deposit
 from astraray_control.model.fleet import Server
 from astraray_control.presence import Presence
 from astraray_proto import internal_pb2, internal_pb2_grpc
@@ -26,6 +27,13 @@ class Copies:
         self._sources = sources
         self._peers = peers
 
+    def kept(self) -> set[str]:
+        root = self._ledger.world.root
+        return {
+            *root[Deposit],
+            *(artifact for version in root[Version].values() for artifact in version.artifacts()),
+        }
+
     async def hold(self, artifacts: Sequence[str]) -> None:
         for artifact in artifacts:
             await self._sources.fetch(artifact, [server.shards for server in self._presence.others()])
@@ -34,8 +42,8 @@ class Copies:
         """Return once the artifacts are on this server's disk and, if there is another server, on a second one."""
         try:
             await self.hold(artifacts)
-        except Unavailable as error:
-            raise InvalidInput(f"the upload is incomplete; deploy again ({error})") from None
+        except (NotFound, Unavailable) as error:
+            raise InvalidInput(f"the upload is incomplete; send it again ({error})") from None
         problem = ""
         for server in self._presence.others():
             try:
@@ -50,12 +58,11 @@ class Copies:
     async def repair(self) -> None:
         mirror = self._ledger.mirror
         pause = _CHECK_EVERY
-        with mirror.watching(Version.kind, Server.kind) as changed:
+        with mirror.watching(Version.kind, Deposit.kind, Server.kind) as changed:
             while True:
                 await mirror.next(changed, pause)
                 pause = _CHECK_EVERY
-                versions = self._ledger.world.root[Version].values()
-                for artifact in {name for version in versions for name in (version.code, version.runtime.artifact)}:
+                for artifact in self.kept():
                     try:
                         await self.hold([artifact])
                     except (AstraRayError, OSError) as error:

@@ -10,7 +10,7 @@ from astraray_ops.cli import options
 
 @click.group()
 def admin() -> None:
-    """Check and inspect the fleet's store."""
+    """Check the fleet's store, and limit its traffic."""
 
 
 @admin.command()
@@ -51,6 +51,37 @@ def etcdctl(state: Path | None, arguments: tuple[str, ...]) -> None:
         raise click.UsageError("another fleet than the local one is chosen; give --state, its server's folder")
     states = [state] if state else [folders.home() / LOCAL / "server", folders.home() / "server"]
     exec_etcdctl(states, arguments, lambda step: click.echo(step.message, err=True))
+
+
+@admin.command()
+@click.argument("rate", metavar="[RATE|off]", required=False)
+@click.option("--pool", metavar="NAME", help="Only this pool's nodes.")
+@click.option("--label", metavar="KEY=VALUE", help="Only the nodes with this label, such as rack=r7.")
+@options.as_json
+@options.fleet
+def throttle(rate: str | None, pool: str | None, label: str | None, as_json: bool, fleet: str | None) -> None:
+    """Limit the shard traffic of the fleet, a pool or a label, and list the limits.
+
+    The limit is on the sum of what those nodes receive, and again on the sum of what they send.
+
+    Example: astraray admin throttle 500MB/s --label rack=r7
+    """
+    from astraray.artifacts.orders import FLEET, parse_rate
+    from astraray_ops.cli.output import print_json, print_table
+
+    chosen = [f"{kind}:{name}" for kind, name in (("pool", pool), ("label", label)) if name is not None]
+    if len(chosen) > 1:
+        raise click.UsageError("give --pool or --label, not both")
+    if chosen and rate is None:
+        raise click.UsageError("give a rate, such as 100MB/s, or off")
+    scope = "" if rate is None else next(iter(chosen), FLEET)
+    limit = 0 if rate in (None, "off") else parse_rate(str(rate))
+    with options.connect(fleet, scope and f"{'throttling' if limit else 'unthrottling'} {scope}") as connection:
+        limits = dict(sorted(connection.throttle(scope, limit).items()))
+    if as_json:
+        print_json(limits)
+    else:
+        print_table("SCOPE LIMIT", ((name, f"{each / 1e6:,g} MB/s") for name, each in limits.items()))
 
 
 COMMANDS = [admin]

@@ -2,12 +2,15 @@
 
 import re
 import socket
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
 from astraray_ops.cli import options
 
+F = TypeVar("F", bound=Callable[..., Any])
 _LABEL = re.compile(r"([\w./-]{1,63})=([\w./:-]{1,63})", re.ASCII)
 _MAX_LABELS = 32
 
@@ -21,11 +24,31 @@ def _labels(context: click.Context, parameter: click.Parameter, words: tuple[str
     return dict(word.split("=") for word in words)
 
 
+def _rate(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    from astraray.artifacts.orders import LEAST_RATE, parse_rate
+
+    if text and parse_rate(text) < LEAST_RATE:
+        raise click.BadParameter(f"{text} is less than 100kB/s")
+    return parse_rate(text) if text else None
+
+
+def _share(name: str, default: float, of: str) -> Callable[[F], F]:
+    def check(context: click.Context, parameter: click.Parameter, share: float) -> float:
+        if not 0.01 <= share <= 1:
+            raise click.BadParameter(f"{share:g} is not from 0.01 to 1")
+        return share
+
+    words = f"The part of its {of} that transfers may use."
+    return click.option(name, type=float, default=default, show_default=True, callback=check, help=words)
+
+
 @click.command()
 @click.option("--credentials", type=options.FILE, required=True, help="A server's node.json.")
 @click.option("--name", help="The node's name. Default: this machine's.")
 @click.option("--address", metavar="IP", help="Where others reach it. Default: its address towards the servers.")
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="For requests. Default: any free one.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=0, help="For requests and shards. Default: any free one."
+)
 @click.option("--pool", default="default", show_default=True, help="The pool to join.")
 @click.option("--label", "labels", multiple=True, callback=_labels, metavar="KEY=VALUE", help="Such as zone=a.")
 @click.option("--stable/--evictable", help="Whether it is expected to stay. Default: evictable.")
@@ -35,6 +58,10 @@ def _labels(context: click.Context, parameter: click.Parameter, words: tuple[str
 @options.gpus
 @click.option("--gpu-type", metavar="NAME", help="Default: what the driver says.")
 @click.option("--gpu-speed", type=options.Positive(), help="Relative to other GPUs. Default: by its type.")
+@click.option("--cache-limit", callback=options.size, metavar="SIZE", help="Default: half of the cache's disk.")
+@click.option("--bandwidth", callback=_rate, metavar="RATE", help="Such as 10Gbit/s. Default: it is measured.")
+@_share("--bandwidth-share", 0.7, "bandwidth")
+@_share("--cpu-share", 0.25, "CPUs")
 @options.drain_timeout
 @options.state
 def agent(
@@ -51,6 +78,10 @@ def agent(
     gpus: int | None,
     gpu_type: str | None,
     gpu_speed: float | None,
+    cache_limit: int | None,
+    bandwidth: int | None,
+    bandwidth_share: float,
+    cpu_share: float,
     drain_timeout: float,
     state: Path,
 ) -> None:
@@ -62,7 +93,7 @@ def agent(
     """
     from astraray.credentials import Credentials
     from astraray.manifest import Resources
-    from astraray_agent.agent import Settings, serve
+    from astraray_agent.agent import Settings, Sharing, serve
     from astraray_agent.gpus import find_gpus
     from astraray_agent.hardware import detect
     from astraray_ops.daemon import run_daemon
@@ -81,6 +112,7 @@ def agent(
         address=address,
         port=port,
         drain_timeout=drain_timeout,
+        sharing=Sharing(cache_limit, bandwidth, bandwidth_share, cpu_share),
     )
     run_daemon("agent", state, lambda ready: serve(settings, ready))
 

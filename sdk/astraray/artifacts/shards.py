@@ -3,10 +3,16 @@
 An artifact is cut into 1 MiB shards, and each is a file named by its BLAKE3 hash. The list of those hashes, the
 index, is kept the same way, and its hash is the artifact's id. So the id vouches for every byte, and two artifacts
 share the shards that they have in common.
+
+Whoever reads an index leaves a mark, whose time says until when the artifact is in use. That is how a client keeps
+its work from an agent that trims the same cache.
 """
 
+import contextlib
 import io
+import os
 import re
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,7 +26,9 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
 
 SHARD_SIZE = 2**20
-MAX_INDEX = 16 * 2**20  # 512 GiB of shards
+MAX_INDEX = 16 * 2**20
+MAX_SHARDS = MAX_INDEX // 32  # 512 GiB
+LEASE = 3600
 _HASH_SIZE = 32
 _NAME = re.compile("[0-9a-f]{64}")
 
@@ -29,18 +37,32 @@ def name_of(data: bytes) -> str:
     return blake3(data).hexdigest()
 
 
-class ShardStore:
-    """Safe to share between threads and processes. A `durable` store syncs each shard to the disk."""
+def is_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text))
 
-    def __init__(self, folder: Path, *, durable: bool = False) -> None:
+
+class ShardStore:
+    """Safe to share between threads and processes.
+
+    A `durable` store syncs each shard to the disk. An artifact counts as in use for `lease` seconds after each use.
+    """
+
+    def __init__(self, folder: Path, *, durable: bool = False, lease: float = LEASE) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder = folder
         self._durable = durable
+        self._lease = lease
 
     def put(self, data: bytes) -> str:
         name = name_of(data)
         write_private(self._path(name), data, durable=self._durable)
         return name
+
+    def keep(self, name: str, data: bytes) -> bool:
+        """Store a shard that has arrived, if it is what its name says."""
+        if intact := name_of(data) == name:
+            write_private(self._path(name), data, durable=self._durable)
+        return intact
 
     def get(self, name: str) -> bytes:
         """Return a shard's bytes. A corrupt shard is removed, so that it is fetched again."""
@@ -57,7 +79,23 @@ class ShardStore:
     def lacking(self, names: Iterable[str]) -> list[str]:
         return [name for name in dict.fromkeys(names) if not self._path(name).exists()]
 
+    def renew(self, names: Iterable[str]) -> list[str]:
+        """Like `lacking`, and make the others new, so that no sweep takes them before their artifact is whole."""
+        lacking = []
+        for name in dict.fromkeys(names):
+            try:
+                os.utime(self._path(name))
+            except FileNotFoundError:
+                lacking.append(name)
+        return lacking
+
     def index(self, artifact: str) -> list[str]:
+        names = self.peek(artifact)
+        self.mark(artifact)
+        return names
+
+    def peek(self, artifact: str) -> list[str]:
+        """Read an index without that counting as a use."""
         data = self.get(artifact)
         if len(data) % _HASH_SIZE:
             raise InvalidInput(f"{artifact[:12]} is a shard, not an artifact")
@@ -72,6 +110,26 @@ class ShardStore:
     def size(self, names: Iterable[str]) -> int:
         return sum(self._path(name).stat().st_size for name in names)
 
+    def mark_of(self, artifact: str) -> Path:
+        return self.folder / "used" / self._path(artifact).name
+
+    def mark(self, artifact: str) -> None:
+        path, until = self.mark_of(artifact), time.time() + self._lease
+        with contextlib.suppress(OSError):  # a full disk can still be read
+            path.parent.mkdir(exist_ok=True)
+            os.close(os.open(path, os.O_CREAT | os.O_RDONLY, 0o600))
+            if path.stat().st_mtime < until:
+                os.utime(path, (until, until))
+
+    def marks(self) -> dict[str, float]:
+        """Return the artifacts that have been used here, each with the time until which it was or is in use."""
+        return {path.name: stat.st_mtime for path, stat in _files(self.folder / "used") if is_name(path.name)}
+
+    def files(self) -> Iterator[tuple[Path, os.stat_result]]:
+        """Yield every shard, and whatever a killed writer has left."""
+        for folder in self.folder.glob("??"):
+            yield from _files(folder)
+
     def writer(self) -> "ArtifactWriter":
         return ArtifactWriter(self)
 
@@ -80,9 +138,15 @@ class ShardStore:
         return io.BufferedReader(_ArtifactReader(map(self.get, self.index(artifact))))
 
     def _path(self, name: str) -> Path:
-        if not _NAME.fullmatch(name):
+        if not is_name(name):
             raise InvalidInput(f"{name[:80]!r} is not the hash of a shard")
         return self.folder / name[:2] / name
+
+
+def _files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    for path in folder.glob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            yield path, path.stat()
 
 
 class ArtifactWriter(io.RawIOBase):

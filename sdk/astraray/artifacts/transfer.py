@@ -1,4 +1,4 @@
-"""The shard protocol: ask which shards a peer lacks, get them, or put them. Each is checked against its name."""
+"""Shards to and from one server: ask which it lacks, get them, or put them. Each is checked against its name."""
 
 import asyncio
 import contextlib
@@ -9,13 +9,14 @@ from typing import Any
 import msgspec
 
 from astraray import tls
-from astraray.artifacts.shards import MAX_INDEX, ShardStore, name_of
+from astraray.artifacts.shards import MAX_INDEX, ShardStore
 from astraray.errors import AstraRayError, NotFound, PermissionDenied, Unavailable
 from astraray.links import Link, Message, dial
 
 _WINDOW = 8
 _NAMES_AT_ONCE = 10_000
 _STALL = 15
+_IDLE = 300
 
 
 class Hello(Message, frozen=True):
@@ -45,24 +46,25 @@ class Refusal(Message, frozen=True):
 
 
 Question = Hello | Offer | Get | Put
-QUESTIONS: "msgspec.msgpack.Decoder[Question]" = msgspec.msgpack.Decoder(Question)
 _ANSWERS: "msgspec.msgpack.Decoder[Ok | Refusal]" = msgspec.msgpack.Decoder(Ok | Refusal)
 Counter = Callable[[int, int], None]
 """Is told how many shards are done, and of how many."""
 
 
-async def serve(link: Link[Question], store: ShardStore, may_put: Callable[[Hello], bool]) -> None:
-    """Answer one peer, in order. `may_put` raises for a peer who may not even read."""
-    try:
-        async with asyncio.timeout(_STALL):
-            hello, _ = await link.receive()
-        if not isinstance(hello, Hello):
-            return
-        writer = may_put(hello)
-        while True:
+async def answer(link: Link[Any], store: ShardStore, *, writer: bool) -> None:
+    """Answer one client's questions, in order."""
+    while True:
+        async with asyncio.timeout(_IDLE):
             question, body = await link.receive(MAX_INDEX)
             link.send(*await asyncio.to_thread(_answer, question, body, store, writer))
             await link.flush()
+
+
+@contextlib.asynccontextmanager
+async def refusing(link: Link[Any]) -> AsyncIterator[None]:
+    """Tell the other end of an error."""
+    try:
+        yield
     except AstraRayError as error:
         link.send(Refusal(error.to_dict()))
         # Closing on unread questions would reset the connection, and the refusal with it.
@@ -77,7 +79,7 @@ def _answer(question: Question, body: bytes, store: ShardStore, writer: bool) ->
         case Get(name):
             return Ok(), store.get(name)
         case Offer(names):
-            return Ok(store.lacking(names)), b""
+            return Ok(store.renew(names)), b""
         case Put() if writer:
             try:
                 return Ok([store.put(body)]), b""
@@ -95,7 +97,9 @@ class Sources:
         self._token = token
 
     async def fetch(self, artifact: str, addresses: Sequence[str], count: Counter = lambda done, total: None) -> None:
-        problem: Exception = NotFound("no other server is running")
+        """Raises `NotFound` if every server answered and none has it."""
+        problem: Exception = ConnectionError("no other server is running")
+        denials = 0
         for address in addresses:
             if await asyncio.to_thread(self.store.holds, artifact):
                 return
@@ -106,7 +110,10 @@ class Sources:
                     await self._get(link, lacking, count)
             except (ConnectionError, NotFound) as error:
                 problem = error
+                denials += isinstance(error, NotFound) and bool(self.store.lacking([artifact]))
         if not await asyncio.to_thread(self.store.holds, artifact):
+            if 0 < denials == len(addresses):
+                raise NotFound(f"the fleet has no artifact {artifact[:12]}")
             raise Unavailable(f"cannot fetch artifact {artifact[:12]}: {problem}")
 
     async def send(self, artifact: str, address: str, count: Counter = lambda done, total: None) -> int:
@@ -135,9 +142,8 @@ class Sources:
                 count(at + 1, len(names))
 
     def _keep(self, name: str, data: bytes) -> None:
-        if name_of(data) != name:
+        if not self.store.keep(name, data):
             raise NotFound(f"shard {name[:12]} arrived corrupt")
-        self.store.put(data)
 
     @contextlib.asynccontextmanager
     async def _connect(self, address: str) -> AsyncIterator[Link[Ok | Refusal]]:
@@ -149,9 +155,9 @@ class Sources:
 async def _answered(link: Link[Ok | Refusal]) -> tuple[Ok, bytes]:
     try:
         async with asyncio.timeout(_STALL):
-            answer, body = await link.receive(MAX_INDEX)
+            reply, body = await link.receive(MAX_INDEX)
     except TimeoutError:
         raise ConnectionError("the transfer stalled") from None
-    if isinstance(answer, Refusal):
-        raise AstraRayError.from_dict(answer.error)
-    return answer, body
+    if isinstance(reply, Refusal):
+        raise AstraRayError.from_dict(reply.error)
+    return reply, body
