@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from astraray import folders
 from astraray.artifacts.shards import MAX_INDEX, SHARD_SIZE, ShardStore
-from astraray.errors import AstraRayError, DeadlineExceeded, InvalidInput, Overloaded, PermissionDenied, TooLarge
+from astraray.errors import AstraRayError, DeadlineExceeded, InvalidInput, Overloaded, PermissionDenied
 from astraray.links import Link
 from astraray.routing.tickets import BUILDERS, check_ticket
 from astraray.runtimes import Runtime
@@ -30,9 +30,9 @@ from astraray.runtimes.builders import (
     BuildWant,
     Built,
     FromClient,
+    check_size,
 )
 from astraray.runtimes.orders import PACKAGES
-from astraray.sizes import format_size
 from astraray_agent.roles import Site, first_error
 
 __all__ = ["Build", "Visit", "receive"]
@@ -40,7 +40,6 @@ __all__ = ["Build", "Visit", "receive"]
 log = logging.getLogger(__name__)
 Visit = FromClient
 M = TypeVar("M")
-MAX_PACKAGES = 16 * 2**30
 MAX_SECONDS = 3600
 
 
@@ -62,10 +61,9 @@ async def receive(link: Link[Any], greeting: Build, site: Site, ticket_key: ec.E
         link.send(BuildFailed(error.to_dict()))
         # Closing on unread frames would reset the connection, and the refusal with it.
         with contextlib.suppress(OSError):
-            async with asyncio.timeout(STALL):
-                while isinstance(error, TooLarge):
-                    await link.receive(MAX_INDEX)
-                await link.flush()
+            async with asyncio.timeout(PULSE):
+                while True:
+                    await link.receive(SHARD_SIZE)
 
 
 class _Job:
@@ -80,7 +78,7 @@ class _Job:
             duties = [tasks.create_task(self._listen()), tasks.create_task(self._pulse())]
             async with self._site.workshop.turn:
                 runtime = await self._take_turn()
-            await self._deliver(runtime, ShardStore(folders.cache() / "shards"))
+            await self._deliver(runtime, self._site.supplies.store)
             for duty in duties:
                 duty.cancel()
 
@@ -120,8 +118,7 @@ class _Job:
     async def _take_order(self) -> bytes:
         self._link.send(BuildTurn())
         order, text = await self._expect(BuildOrder)
-        if order.size > MAX_PACKAGES:
-            raise TooLarge(f"the local packages are over the limit of {format_size(MAX_PACKAGES)}")
+        check_size(order.size)
         with (self._folder / PACKAGES).open("wb") as packages:
             while packages.tell() < order.size:
                 await asyncio.to_thread(packages.write, (await self._expect(BuildPart))[1])

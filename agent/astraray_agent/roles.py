@@ -11,7 +11,6 @@ from pathlib import Path
 import msgspec
 
 from astraray import folders
-from astraray.artifacts.shards import ShardStore
 from astraray.context import MODELS_VARIABLE
 from astraray.errors import AstraRayError, DeployFailed, Unavailable
 from astraray.links import TICK
@@ -137,7 +136,7 @@ class Role:
         cache = folders.cache()
 
         def unpack() -> Path:
-            return unpack_model(artifact, ShardStore(cache / "shards"), cache)
+            return unpack_model(artifact, self.site.supplies.store, cache)
 
         return unpacked_model(artifact, cache) or await self.site.supplies.obtain(
             f"model {name}", artifact, unpack, self.say

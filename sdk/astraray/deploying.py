@@ -79,14 +79,14 @@ class _Fleet(Destination):
         found = self._wait(self._control.ask("FindModel", pb.FindModelRequest(pin=pin), patient=True))
         return PackedModel(found.artifact, pin, found.size, in_fleet=True) if found.artifact else None
 
-    def build(self, shape: str, recipe: Recipe, store: ShardStore) -> Runtime:
-        if shape not in self._terms.builders:
+    def build(self, recipe: Recipe, store: ShardStore) -> Runtime:
+        if recipe.platform not in self._terms.builders:
             raise InvalidInput(
                 f"the nodes are {recipe.platform} and this machine is {this_platform()}, and no such node is a "
                 f"builder. Start one with `astraray agent --builder`, or set runtime to a {recipe.platform} archive"
             )
         context = tls.client_context(self._control.credentials.ca)
-        builder = self._terms.builders[shape]
+        builder = self._terms.builders[recipe.platform]
         return self._wait(build_at(builder, self._terms.ticket, context, recipe, store, self._progress))
 
     def _wait(self, errand: Coroutine[Any, Any, T]) -> T:

@@ -58,7 +58,7 @@ class Destination:
     def find_model(self, pin: str) -> PackedModel | None:
         return None
 
-    def build(self, shape: str, recipe: Recipe, store: ShardStore) -> Runtime:
+    def build(self, recipe: Recipe, store: ShardStore) -> Runtime:
         """Build for a platform other than this machine's."""
         raise NotImplementedError
 
@@ -148,7 +148,7 @@ class Preparation:
             return build_recipe(recipe, store, cache, self._progress)
         # A key of its own, so that a builder which shares this cache does not wait for us.
         key = f"{cache_key(recipe)}-{platform}"
-        return once(key, store, cache, self._progress, lambda _: self._destination.build(shape, recipe, store))
+        return once(key, store, cache, self._progress, lambda _: self._destination.build(recipe, store))
 
     def _check(self, bundle: Bundle, shape: str) -> None:
         variant, runtime = self._variants[shape], bundle.runtimes[shape]

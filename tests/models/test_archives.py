@@ -131,7 +131,9 @@ def test_an_archive_with_another_python_than_the_manifests_is_refused(prepare):
         prepare({}, python="3.1")
 
 
-@pytest.mark.parametrize("data", [b"", b"text", tar(USUAL, "gz")[:-5000], tar(USUAL, "gz")[:-8] + bytes(8)], ids=len)
+@pytest.mark.parametrize(
+    "data", [b"", b"text", tar(USUAL, "gz")[:-5000], b"\xfd7zXZ" * 9, tar(USUAL, "gz")[:-8] + bytes(8)], ids=len
+)
 def test_a_damaged_archive_is_refused(adopt, data):
     with pytest.raises(InvalidInput, match="damaged"):
         adopt(data)

@@ -16,7 +16,7 @@ from uv import find_uv_bin
 
 from astraray import aio, deploying, tls
 from astraray.artifacts.shards import SHARD_SIZE, ShardStore
-from astraray.certificates import new_key
+from astraray.certificates import load_key, new_key
 from astraray.control import Control
 from astraray.errors import InvalidInput, PermissionDenied, Unauthenticated
 from astraray.progress import silent
@@ -58,7 +58,10 @@ def fleet(tmp_path_factory, downloads_cache):
     with Daemons(root / "home") as fleet:
         fleet.join(fleet.server())
         env = {"ASTRARAY_CACHE": str(root / "nodes"), **downloads_cache}
-        agents = [fleet.agent("plain", env=env), fleet.agent("maker", "--builder", env=env)]
+        agents = [
+            fleet.agent("plain", "--label=kind=plain", env=env),
+            fleet.agent("maker", "--label=kind=maker", "--builder", env=env),
+        ]
         fleet.cache, fleet.maker = root / "nodes", [agent.ready() for agent in agents][-1]
         yield fleet
     shutil.rmtree(root)
@@ -87,10 +90,11 @@ def mac(new_cache, monkeypatch):
 def test_models_reach_heads_and_workers_once_and_a_new_version_sends_only_what_changed(fleet, hub, tmp_path, new_cache):
     hub.files, hub.secret, weights = {"main": {"config.txt": b"first"}}, SECRET, noise(6)
     models = {"near": "weights", "config": {"source": "hf://acme/net/config.txt", "token_env": "TOKEN"}}
-    folder = write_app(tmp_path / "reader", READER, models=models, head={"cpus": 4}, workers=HELPERS)
+    workers = {"helpers": HELPERS["helpers"] | {"labels": {"kind": "maker"}}}
+    folder = write_app(tmp_path / "reader", READER, models=models, head={"labels": {"kind": "plain"}}, workers=workers)
     app = fleet.sdk.deploy(write(folder, {"weights/net.bin": weights}))
     config, head, worker, tail, code = app.call("net.bin")
-    assert (config, {head, worker}, tail, code[-1:]) == ("first", {"plain", "maker"}, weights[-8:], ["app.py"])
+    assert (config, head, worker, tail, code[-1:]) == ("first", "plain", "maker", weights[-8:], ["app.py"])
     assert 6 * SHARD_SIZE < app.sent["models"] < 7 * SHARD_SIZE
 
     # Another client, which has the runtime and has never seen a model.
@@ -101,10 +105,12 @@ def test_models_reach_heads_and_workers_once_and_a_new_version_sends_only_what_c
     shutil.copytree(f"{shared}/runtimes", new_cache() / "runtimes")
     hub.asked.clear()
     write(folder, {"weights/net.bin": weights[:-8] + b"new tail"})
-    app = fleet.sdk.deploy(folder, wait=False)
+    app = fleet.sdk.deploy(folder, progress=(steps := []).append)
     assert (downloads(hub), app.sent["code"], app.sent["runtime"]) == ([], 0, 0)
     assert SHARD_SIZE <= app.sent["models"] < SHARD_SIZE + 1000
-    assert not list(new_cache().glob("models/*"))
+    assert "as far as the model config" in str(steps)
+    assert app.call("net.bin")[::3] == ["first", b"new tail"]
+    app.delete()
 
 
 def test_the_users_own_archive_serves_with_the_variables_that_it_sets(fleet, tmp_path, new_cache, downloads_cache):
@@ -161,7 +167,8 @@ async def test_a_builder_does_one_build_at_a_time_ends_one_whose_client_left_and
 
     async with aio.connect(fleet.credentials) as client:
         first = start("first", [])
-        build = psutil.Process(int(await asyncio.to_thread(until, lambda: pid("first"))))
+        await asyncio.to_thread(until, lambda: pid("first") or (first.done() and first.result()))
+        build = psutil.Process(int(pid("first")))
         second = start("second", steps := [])
         await asyncio.to_thread(until, lambda: any("waiting for another build" in step.message for step in steps))
         assert not pid("second")
@@ -177,11 +184,14 @@ async def test_only_a_builder_builds_and_only_for_a_ticket_from_its_fleet(fleet,
     control, folder = Control(fleet.credentials), write_app(tmp_path / "app", "")
     terms = await deploying.check_manifest(control, folder)
     await control.channels.close()
+    [maker] = terms.builders.values()
     plain = next(Route(node=node.name, address=node.address) for node in fleet.sdk.nodes() if node.name == "plain")
     recipe, context = read_recipe(folder, PYTHON, {}), tls.client_context(control.credentials.ca)
+    fleets_key = load_key((fleet.folder / "keys/ticket.key").read_bytes())
     for node, ticket, error in [
-        (terms.builders[""], "", Unauthenticated),
-        (terms.builders[""], issue_ticket(new_key(), BUILDERS), Unauthenticated),
+        (maker, "", Unauthenticated),
+        (maker, issue_ticket(new_key(), BUILDERS), Unauthenticated),
+        (maker, issue_ticket(fleets_key, "app"), Unauthenticated),
         (plain, terms.ticket, PermissionDenied),
     ]:
         with pytest.raises(error):
@@ -191,7 +201,7 @@ async def test_only_a_builder_builds_and_only_for_a_ticket_from_its_fleet(fleet,
 def test_a_mac_is_told_how_to_deploy_to_a_fleet_without_a_builder(fleet, mac, tmp_path):
     fleet.sdk.drain("maker")
     try:
-        with pytest.raises(InvalidInput, match="this machine is osx-arm64.*--builder"):
+        with pytest.raises(InvalidInput, match=r"this machine is osx-arm64.*--builder"):
             fleet.sdk.deploy(write_app(tmp_path / "app", ""))
     finally:
         fleet.sdk.drain("maker", undo=True)

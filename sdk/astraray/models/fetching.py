@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -107,7 +107,7 @@ def _choose(address: Address, listing: Listing) -> list[Item]:
 
 def _cut(address: Address, item: Item, store: ShardStore, record: Record[_Cut], count: Callable[[int], None]) -> _Cut:
     cut = record.read()
-    if not cut or not item.version or cut.version != item.version or store.lacking(cut.shards):
+    if not cut or not item.version or cut.version != item.version or store.renew(cut.shards):
         cut = _Cut(item.version)
     if cut.whole and item.sha256 in ("", cut.sha256):
         return cut
@@ -117,25 +117,28 @@ def _cut(address: Address, item: Item, store: ShardStore, record: Record[_Cut], 
     try:
         for data in () if cut.whole else _persistently(item, cut.size):
             name = name_of(data)
-            cut.shards.append(store.put(data) if store.lacking([name]) else name)
+            cut.shards.append(store.put(data) if store.renew([name]) else name)
             cut.size += len(data)
             digest.update(data if item.sha256 else b"")
             if len(cut.shards) % _SAVE_EVERY == 0:
                 record.write(cut)
             count(cut.size)
-    except (Unavailable, KeyboardInterrupt, CancelledError):
-        record.write(cut)
-        raise
     except BaseException:
-        record.path.unlink(missing_ok=True)
+        with suppress(OSError):
+            record.write(cut)
         raise
     cut.whole, cut.sha256 = True, item.sha256 and digest.hexdigest()
-    if item.size not in (None, cut.size) or cut.sha256 != item.sha256:
+    if problem := _mismatch(item, cut):
         record.path.unlink(missing_ok=True)
-        found, wanted = (cut.sha256, item.sha256) if cut.sha256 != item.sha256 else (cut.size, f"{item.size} bytes")
-        raise address.refusal(f"{item.name} has {'the sha256 ' * (found == cut.sha256)}{found}, not {wanted}")
+        raise address.refusal(problem)
     record.write(cut)
     return cut
+
+
+def _mismatch(item: Item, cut: _Cut) -> str:
+    if cut.sha256 != item.sha256:
+        return f"{item.name} has the sha256 {cut.sha256}, not {item.sha256}"
+    return "" if item.size in (None, cut.size) else f"{item.name} has {cut.size:,} bytes, not {item.size:,}"
 
 
 def _persistently(item: Item, offset: int) -> Iterator[bytes]:

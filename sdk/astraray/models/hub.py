@@ -1,10 +1,12 @@
 """Models on Hugging Face: `hf://OWNER/NAME[@REVISION][/PATH]`."""
 
+import errno
 import logging
 import os
 import re
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -110,13 +112,15 @@ class _Repository:
                 hub,
                 {"endpoint": os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, "token": address.token or None},
             )
-        except AstraRayError:
+        except (AstraRayError, CancelledError):
             raise
         except hub.errors.RevisionNotFoundError:
             raise address.refusal(f"the repository has no revision {self.commit!r}") from None
         except hub.errors.HFValidationError as error:
             raise address.refusal(str(error)) from None
         except Exception as error:
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES):
+                raise
             answered = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
             advice = "check the name; a private or gated repository needs token_env, HF_TOKEN or `hf auth login`"
             if answered is None:

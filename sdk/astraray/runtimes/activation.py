@@ -10,7 +10,7 @@ from astraray.errors import DeployFailed
 from astraray.runtimes.children import run_child
 
 _SCRIPT = """
-dump() { "$CONDA_PREFIX/bin/python" -I -S -c 'import json, os; print(json.dumps(dict(os.environ)))'; }
+dump() { "$CONDA_PREFIX/bin/python" -I -S -c 'import json, os; print(json.dumps(dict(os.environ)))' 2>/dev/null; }
 dump
 for script; do . "$script" >/dev/null 2>&1; done
 dump

@@ -1,22 +1,21 @@
 """The user's own conda-pack archive as a runtime: checked, and repacked in the one form that nodes read."""
 
-import bz2
 import gzip
 import io
-import lzma
 import stat
 import tarfile
 import time
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
 
 import zstandard
 
 from astraray.artifacts.shards import SHARD_SIZE, ShardStore, name_of
-from astraray.errors import InvalidInput
+from astraray.errors import AstraRayError, InvalidInput
 from astraray.progress import Progress, Step
 from astraray.runtimes import ORIGINS, Runtime
 from astraray.runtimes.build import compressor, once
@@ -26,11 +25,10 @@ from astraray.runtimes.survey import HEAD, Survey
 _Entries = Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
+    b"BZh": lambda file: _optional("bz2").open(file),
+    b"\xfd7zXZ": lambda file: _optional("lzma").open(file),
     b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
 }
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zstandard.ZstdError, lzma.LZMAError, zlib.error, EOFError)
 _NO_ORIGIN = b'{"url": "file:///", "archive_info": {}}'
 
 
@@ -46,6 +44,13 @@ def adopt_runtime(archive: Path, store: ShardStore, cache: Path, progress: Progr
         raise InvalidInput(f"the runtime {archive}: {error}") from None
 
 
+def _optional(module: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise InvalidInput(f"this Python was built without {module}; pack it as a .tar.gz") from None
+
+
 def _repack(archive: Path, store: ShardStore, progress: Progress) -> Runtime:
     survey, writer, total, told = Survey(), store.writer(), archive.stat().st_size, -SHARD_SIZE
     try:
@@ -58,9 +63,11 @@ def _repack(archive: Path, store: ShardStore, progress: Progress) -> Runtime:
                 _copy(member, content, survey, tar)
                 if file.tell() - told >= SHARD_SIZE:
                     progress(Step("runtime", f"reading {archive.name}", told := file.tell(), total))
-    except (*_DAMAGE, OSError) as error:
+    except (AstraRayError, CancelledError):
+        raise
+    except Exception as error:  # each decompressor has errors of its own
         if isinstance(error, OSError) and error.errno:
-            raise InvalidInput(f"{error.strerror}: {error.filename or store.folder}") from None
+            raise
         raise InvalidInput(f"it is damaged, or is not a tar or zip archive ({error})") from None
     survey.conclude()
     return Runtime(writer.finish(), survey.python, survey.ray, survey.platform, writer.size, built=True)

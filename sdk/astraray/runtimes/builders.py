@@ -16,17 +16,19 @@ import msgspec
 
 from astraray import tls
 from astraray.artifacts.shards import MAX_INDEX, SHARD_SIZE, ShardStore
-from astraray.errors import AstraRayError, Unavailable
+from astraray.errors import AstraRayError, TooLarge, Unavailable
 from astraray.links import Link, Message, dial
 from astraray.progress import Progress, Step
 from astraray.runtimes import Runtime
 from astraray.runtimes.orders import write_order
 from astraray.runtimes.recipe import Recipe
+from astraray.sizes import format_size
 from astraray_proto.api_pb2 import Route
 
 PULSE = 2
 """A builder says something this often, in seconds."""
 STALL = 60
+MAX_PACKAGES = 16 * 2**30
 
 
 class Build(Message, frozen=True):
@@ -71,6 +73,11 @@ FROM_BUILDER: "msgspec.msgpack.Decoder[FromBuilder]" = msgspec.msgpack.Decoder(F
 M = TypeVar("M")
 
 
+def check_size(packages: int) -> None:
+    if packages > MAX_PACKAGES:
+        raise TooLarge(f"the local packages are over a builder's limit of {format_size(MAX_PACKAGES)}")
+
+
 async def build_at(
     builder: Route, ticket: str, context: ssl.SSLContext, recipe: Recipe, store: ShardStore, progress: Progress
 ) -> Runtime:
@@ -78,6 +85,7 @@ async def build_at(
     try:
         with tempfile.TemporaryFile() as packages:
             order = await asyncio.to_thread(write_order, recipe, packages)
+            check_size(packages.tell())
             link = await dial(builder.address, context, tls.node_identity(builder.node), FROM_BUILDER)
             with contextlib.closing(link):
                 link.send(Build(ticket))
@@ -105,7 +113,7 @@ class _Talk:
 
     async def collect(self, store: ShardStore) -> Runtime:
         built, index = await self._expect(Built)
-        lacking = await asyncio.to_thread(lambda: store.lacking(store.index(store.put(index))))
+        lacking = await asyncio.to_thread(lambda: store.renew(store.index(store.put(index))))
         self._link.send(BuildWant(), bytes.fromhex("".join(lacking)))
         for done in range(len(lacking)):
             await asyncio.to_thread(store.put, (await self._expect(BuildPart))[1])
