@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import math
 import random
+import time
 from collections.abc import Callable
 
 import grpc
@@ -14,8 +16,9 @@ from astraray_proto.internal_pb2 import Machine, Report, Wanted
 from astraray_proto.internal_pb2_grpc import NodesStub
 
 log = logging.getLogger(__name__)
-_PATIENCE = 40
-"""The first refusals may be only the shadow of our own earlier run, which the servers have yet to miss."""
+_PATIENCE = 8
+"""Seconds. The first refusals may be only the shadow of our own earlier run, which the servers have yet to miss."""
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.3, 2
 
 
 class Attendance:
@@ -24,13 +27,14 @@ class Attendance:
         self._machine = machine
         self._changed = asyncio.Event()
         self._position = (0, 0)
+        self._heartbeat = 1.0
         self.connected = False
 
     def changed(self) -> None:
         self._changed.set()
 
     async def run(self, report: Callable[[], Report], obey: Callable[[Wanted], None]) -> None:
-        refusals, said = 0, ""
+        refused_since, pause, said = math.inf, _FIRST_PAUSE, ""
         while True:
             channel = self._channels.current
             try:
@@ -39,13 +43,15 @@ class Attendance:
                 error = error_of(failure, f"no server answers at {', '.join(sorted(self._channels.addresses))}")
                 if self.connected or str(error) != said:
                     log.warning("%s", said := str(error))
-                refusals += isinstance(error, InvalidInput)
-                if refusals > _PATIENCE:
-                    raise error from None
-            refusals = 0 if self.connected else refusals
-            self.connected = False
+                if isinstance(error, InvalidInput) and not self.connected:
+                    refused_since, pause = min(refused_since, time.monotonic()), _FIRST_PAUSE
+                    if time.monotonic() > refused_since + _PATIENCE:
+                        raise error from None
+            if self.connected:
+                refused_since, pause, self.connected = math.inf, _FIRST_PAUSE, False
             self._channels.failed(channel)
-            await asyncio.sleep(random.uniform(0.05, 0.3))
+            await asyncio.sleep(pause * random.uniform(0.2, 1))
+            pause = min(1.3 * pause, _LONGEST_PAUSE)
 
     async def _attend(
         self, channel: grpc.aio.Channel, report: Callable[[], Report], obey: Callable[[Wanted], None]
@@ -54,7 +60,7 @@ class Attendance:
         reporting = asyncio.create_task(self._report(call, report))
         try:
             async for wanted in call:
-                self.connected = True
+                self.connected, self._heartbeat = True, wanted.heartbeat or 1
                 self._channels.learn(server.nodes for server in wanted.servers)
                 # A server that lags must not stop work that a newer one has asked for.
                 if (wanted.epoch, wanted.revision) >= self._position:
@@ -71,7 +77,7 @@ class Attendance:
             await call.write(first)
             while True:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(1):
+                    async with asyncio.timeout(self._heartbeat):
                         await self._changed.wait()
                 self._changed.clear()
                 await call.write(report())

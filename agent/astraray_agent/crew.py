@@ -1,4 +1,4 @@
-"""A head's agent and its workers' agents keep in touch, because Ray takes over 10 s to notice a lost worker."""
+"""A head's agent and its workers' agents keep in touch, because Ray takes 13 s to notice a silent worker."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,8 @@ class Enlist(Message, frozen=True):
 class Pulse(Message, frozen=True):
     """From a worker, each tick."""
 
-    joined: bool = False
+    joined: str = ""
+    """Its Ray node's id, once it has one."""
     leaving: bool = False
     busy: float = 0
     """Cores."""
@@ -58,6 +59,7 @@ class Member:
     awaited: set[int] | None = None
     """The runs that had begun when it said that it is leaving."""
     dismissed: bool = False
+    expelled: bool = False
 
 
 def health(

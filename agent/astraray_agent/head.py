@@ -93,9 +93,21 @@ class Head(Role):
         self._review()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_hosting(node))
+            if self.manifest.workers:
+                tasks.create_task(self._expel_lost_workers(node))
             if self.manifest.routing.weights == "utilization":
                 async for self._busy in busy_cores(node.pids):
                     pass
+
+    async def _expel_lost_workers(self, node: RayNode) -> None:
+        """The cluster is out of routing for as long as Ray counts on a worker whose claim the fleet has released."""
+        while True:
+            await asyncio.sleep(TICK / 2)
+            for claim, member in list(self._crew.members.items()):
+                lost = self._crew.has_vanished(claim) and claim not in self.assignment.workers
+                if lost and member.pulse.joined and not member.expelled:
+                    member.expelled = True
+                    await node.expel(member.pulse.joined)
 
     async def _keep_hosting(self, node: RayNode) -> None:
         in_a_row = 0
@@ -143,16 +155,19 @@ class Head(Role):
 
     async def receive_router(self, link: Link[Any]) -> None:
         admission = self._admission
+
+        def hear(message: Any, body: bytes) -> bool:
+            if not isinstance(message, FromRouter):
+                raise ConnectionError(f"a router sent {type(message).__name__}")
+            admission.on_router(link, message, body)
+            return link.congested
+
         self._routers.add(link)
         admission.attach(link)
         try:
             while True:
-                message, body = await link.receive(MAX_PACKED)
-                if not isinstance(message, FromRouter):
-                    return
-                admission.on_router(link, message, body)
-                if link.congested:  # a router that reads no answers gets to ask nothing more
-                    await link.flush()
+                await link.deliver(hear, MAX_PACKED)
+                await link.flush()  # a router that reads no answers gets to ask nothing more
         finally:
             self._routers.remove(link)
             admission.detach(link)

@@ -13,7 +13,7 @@ import psutil
 
 import astraray
 from astraray.errors import Unavailable
-from astraray_agent import inside, ray_settings, ray_tls
+from astraray_agent import inside, ray_gcs, ray_settings, ray_tls
 from astraray_agent.processes import ProcessTree, describe_exit, log_tail, scratch_folder
 from astraray_agent.ray_settings import RaySpec
 
@@ -39,6 +39,8 @@ async def run_ray(spec: RaySpec) -> AsyncIterator["RayNode"]:
 class RayNode:
     address: str
     """The cluster's Ray address, for workers."""
+    id: str
+    """Ray's name for this node."""
 
     def __init__(self, spec: RaySpec, scratch: Path) -> None:
         self.scratch = scratch
@@ -73,6 +75,10 @@ class RayNode:
         self._plan.grace_file.write_text(str(grace))
         await self._launcher.stop(grace + _SIGN_OFF_SECONDS)
 
+    async def expel(self, node_id: str) -> None:
+        """Have the cluster give up another of its nodes now."""
+        await ray_gcs.unregister(self.address, self._cluster_id, node_id, self.scratch, self._spec.spans_machines)
+
     async def start_host(self, socket: Path) -> ProcessTree:
         """Start a host, which connects to `socket`. A node has one at a time, so an earlier one is ended."""
         while len(self._trees) > 1:
@@ -90,6 +96,7 @@ class RayNode:
             if self._plan.started_file.exists():
                 started = json.loads(self._plan.started_file.read_text())
                 self.address, self._essential = started["address"], started["processes"]
+                self.id, self._cluster_id = started["ids"]["node"], started["ids"]["cluster"]
                 return
             if why := await self._ended_within(_START_TICK):
                 break

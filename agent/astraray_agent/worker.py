@@ -23,7 +23,7 @@ class Worker(Role):
 
     async def serve(self, node: RayNode) -> None:
         self._node = node
-        self._head.tell(joined=True)
+        self._head.tell(joined=node.id)
         self.ready()
         if self.manifest.routing.weights == "utilization":
             async for busy in busy_cores(node.pids):

@@ -43,7 +43,8 @@ class Launcher:
         self._watch(self._probe)
         signal.signal(signal.SIGTERM, lambda *_: self._watch(self._leave))
         pids = {name: process.pid for name, process in self._node.processes.items()}
-        publish(self._plan.started_file, json.dumps({"address": self._node.address, "processes": pids}))
+        started = {"address": self._node.address, "processes": pids, "ids": self._node.ids}
+        publish(self._plan.started_file, json.dumps(started))
         while True:
             # A signal that lands on one of Ray's threads is handled only when this one wakes.
             with contextlib.suppress(queue.Empty):

@@ -64,6 +64,7 @@ class LeanNode:
         )
         self._node = Node(parameters, head=self._is_head, shutdown_at_exit=False, spawn_reaper=False)
         self.address: str = self._node.gcs_address
+        self.ids: dict[str, str] = {"node": self._node.node_id, "cluster": self._node.cluster_id.hex()}
         self.processes: dict[str, subprocess.Popen[bytes]] = {
             name: infos[0].process for name, infos in self._node.all_processes.items()
         }
