@@ -7,11 +7,11 @@ import os
 
 import pytest
 
-from tests.etcd import small_etcd, three_etcds
-from tests.fleet.homes import Daemons, Home, Local
+from tests.etcd import etcd_endpoints, small_etcd, three_etcds
+from tests.fleet.homes import Daemons, Home, Local, until
 from tests.fleet.probes import Probe
 
-__all__ = ["small_etcd", "three_etcds"]
+__all__ = ["etcd_endpoints", "small_etcd", "three_etcds"]
 ROOMY = ("--cpus", 8, "--memory", "16GiB")
 
 
@@ -42,7 +42,10 @@ def local(tmp_path):
 
 @pytest.fixture
 def daemons(tmp_path):
-    """A fleet by hand: `daemons.join(daemons.server())`, then `daemons.agent(NAME).ready()`."""
+    """A fleet by hand: `daemons.join(daemons.server())`, then `daemons.agent(NAME).ready()`.
+
+    Ask for an etcd fixture before this one, so that it ends later.
+    """
     with Daemons(tmp_path / "home") as fleet:
         yield fleet
         verify(fleet)
@@ -61,11 +64,12 @@ def fleet(shared):
     """The shared fleet. After the test, it gets back its nodes and loses the apps that the test added."""
     before = {app.name for app in shared.sdk.apps()}
     yield shared
-    for app in shared.sdk.apps():
-        if app.name not in before:
-            shared.sdk.app(app.name).delete(timeout=120)
+    added = [shared.sdk.app(app.name) for app in shared.sdk.apps() if app.name not in before]
+    for app in added:
+        app.delete(wait=False)
     if any(node.state != "ready" for node in shared.sdk.nodes()):
         shared.up()
+    until(lambda: {app.name for app in shared.sdk.apps()} <= before)
     verify(shared)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -90,6 +91,10 @@ class Gateway(NamedTuple):
             response = connection.getresponse()
             return Answer(response.status, response.headers, response.read())
 
+    def answers(self):
+        with contextlib.suppress(ConnectionError):
+            return self.ask("GET", "/readyz").status == 200
+
     def post(self, app, value=None, headers=None):
         """Bytes go as they are, and all else as JSON."""
         raw = isinstance(value, bytes)
@@ -112,10 +117,11 @@ class Home:
     def __exit__(self, *_):
         with self._stack:
             while left := self.processes():
-                kill(left)
+                send(signal.SIGKILL, left)
             for scratch in self.folder.glob("**/ledger/*.scratch"):
-                subprocess.run(["rm", "-rf", scratch.readlink()], check=True)
-            subprocess.run(["find", self.folder, "-name", "shards", "-prune", "-exec", "rm", "-rf", "{}", "+"])
+                shutil.rmtree(scratch.readlink(), ignore_errors=True)
+            for bulky in [*self.folder.glob("**/shards"), *self.folder.glob("**/unpacked")]:
+                shutil.rmtree(bulky, ignore_errors=True)
 
     def start(self, *words, program=ASTRARAY, env=None, **options):
         """Start a command, and return its `Popen`."""

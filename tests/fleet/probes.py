@@ -79,6 +79,11 @@ class Traffic:
     def __enter__(self):
         self._pool = ThreadPoolExecutor(self._callers)
         self._running = [self._pool.submit(self._keep_calling) for _ in range(self._callers)]
+        try:
+            self.more(1)
+        except BaseException:
+            self._over.set()
+            raise
         return self
 
     def __exit__(self, kind, *_):

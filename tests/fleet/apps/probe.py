@@ -36,7 +36,9 @@ def on_a_worker(gate):
 
 def warm():
     """The manifest's `warmup`, for tests that steer a start: $WARMUP names a gate, and a note `broken` fails it."""
-    if os.environ.get("WARMUP"):
+    if os.environ.get("WARMUP_ON_A_WORKER"):
+        ray.get(on_a_worker.options(max_retries=0).remote(os.environ["WARMUP"]))
+    elif os.environ.get("WARMUP"):
         hold(os.environ["WARMUP"])
     if os.environ.get("BROKEN") or (NOTES / "broken").exists():
         raise RuntimeError("the model is broken")

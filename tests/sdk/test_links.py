@@ -1,0 +1,102 @@
+import asyncio
+import contextlib
+import os
+
+import msgspec
+import pytest
+
+from astraray import tls
+from astraray.certificates import Authority, new_key
+from astraray.errors import InvalidInput
+from astraray.links import LENGTHS, MAX_HEADER, Message, dial, join_address, listen, split_address
+
+LIMIT = 2**23
+
+
+class Note(Message, frozen=True):
+    number: int = 0
+
+
+NOTES = msgspec.msgpack.Decoder(Note)
+
+
+@pytest.fixture
+def contexts(tmp_path):
+    authority = Authority.create("test", new_key())
+    identity = authority.issue(tls.Identity.at(tmp_path), [tls.SERVER])
+    return tls.server_context(identity), tls.client_context(authority.pem.decode())
+
+
+@pytest.fixture
+async def echo(contexts):
+    """A link to a server that sends every frame back."""
+
+    async def serve(link):
+        while True:
+            link.send(*await link.receive(LIMIT))
+
+    async with listen("127.0.0.1", 0, contexts[0], NOTES, serve) as port:
+        with contextlib.closing(await dial(f"127.0.0.1:{port}", contexts[1], tls.SERVER, NOTES, 60)) as link:
+            yield link
+
+
+async def test_small_and_large_frames_arrive_whole_and_in_order(echo):
+    frames = [(Note(number), os.urandom(size)) for number, size in enumerate([0, LIMIT, 1, 2**18, 2**18 + 1, 0])]
+    for frame in frames:
+        echo.send(*frame)
+    assert echo.congested
+    assert [await echo.receive(LIMIT) for _ in frames] == frames
+    await echo.flush()
+    assert not echo.congested
+
+
+@pytest.mark.parametrize(
+    "start", [LENGTHS.pack(1, LIMIT + 1), LENGTHS.pack(MAX_HEADER + 1, 0), LENGTHS.pack(1, 0) + b"\xc1"]
+)
+async def test_a_frame_that_is_too_large_or_damaged_ends_the_link_at_once(echo, start):
+    echo.transport.write(start)
+    with pytest.raises(ConnectionError):
+        await echo.receive(LIMIT)
+
+
+async def test_a_reader_ignores_fields_that_it_does_not_know(echo):
+    class Newer(Message, frozen=True, tag="Note"):
+        number: int
+        colour: str
+
+    echo.send(Newer(1, "red"))
+    assert await echo.receive() == (Note(1), b"")
+
+
+async def test_silence_is_counted_in_ticks_since_the_last_frame(echo):
+    assert [echo.tick() for _ in range(3)] == [0, 1, 2]
+    echo.send(Note())
+    await echo.receive()
+    assert echo.tick() == 0
+
+
+async def test_on_a_broken_link_a_send_is_dropped_and_a_receive_fails(echo):
+    echo.send(Note(), bytes(LIMIT))
+    echo.abort()
+    echo.send(Note())
+    await echo.flush()
+    with pytest.raises(ConnectionError):
+        await echo.receive(LIMIT)
+
+
+async def test_a_port_in_use_a_wrong_name_and_a_closed_port_each_say_so(contexts):
+    async def serve(_):
+        await asyncio.Future()
+
+    async with listen("127.0.0.1", 0, contexts[0], NOTES, serve) as port:
+        with pytest.raises(InvalidInput, match=f"cannot listen on 127.0.0.1:{port}"):
+            await listen("127.0.0.1", port, contexts[0], NOTES, serve).__aenter__()
+        with pytest.raises(ConnectionError, match="mismatch"):
+            await dial(f"127.0.0.1:{port}", contexts[1], tls.GATEWAY, NOTES, 60)
+    with pytest.raises(ConnectionError, match=f"127.0.0.1:{port}"):
+        await dial(f"127.0.0.1:{port}", contexts[1], tls.SERVER, NOTES)
+
+
+@pytest.mark.parametrize("host", ["10.0.0.1", "fd00::1", "node-1.example"])
+def test_an_address_splits_as_it_was_joined(host):
+    assert split_address(join_address(host, 7400)) == (host, 7400)
