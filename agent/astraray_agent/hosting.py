@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from astraray.errors import ClusterLost, DeployFailed, HostCrashed, Unavailable
-from astraray.links import BUFFER, SILENT_TICKS, TICK, Link
+from astraray.links import SILENT_TICKS, TICK, Link
 from astraray.manifest import Manifest
 from astraray.values import MAX_PACKED
 from astraray_agent.host_messages import FROM_HOST, Beat, Done, FromHost, Load, Loaded, LoadFailed, Raised
@@ -25,9 +25,7 @@ async def run_host(node: RayNode, log: Path, has_vanished: Callable[[str], bool]
     connected: asyncio.Future[Link[FromHost]] = asyncio.get_running_loop().create_future()
     path = node.scratch / "host"
     path.unlink(missing_ok=True)
-    server = await asyncio.start_unix_server(
-        lambda reader, writer: connected.set_result(Link(reader, writer, FROM_HOST)), path, limit=BUFFER
-    )
+    server = await connected.get_loop().create_unix_server(lambda: Link(FROM_HOST, connected.set_result), path)
     with contextlib.closing(server):
         tree = await node.start_host(path)
         exiting = asyncio.create_task(tree.wait())
@@ -82,16 +80,19 @@ class Host:
 
     async def serve(self, admission: Admission, on_change: Callable[[], None]) -> tuple[str, bool]:
         """Run requests until the host is gone. Return why, and whether it died with no request to blame."""
+
+        def hear(message: FromHost, body: bytes) -> bool:
+            if isinstance(message, (Done, Raised)):
+                admission.on_host(message, body)
+            elif isinstance(message, Beat) and self.claims != set(message.claims):
+                self._replaced = self._replaced or self._hear_of(message.claims)
+                if not self._replaced:
+                    on_change()
+            return bool(self._replaced)
+
         admission.open(self._link)
         with contextlib.suppress(ConnectionError):
-            while not self._replaced:
-                message, body = await self._link.receive(MAX_PACKED)
-                if isinstance(message, Done | Raised):
-                    admission.on_host(message, body)
-                elif isinstance(message, Beat) and self.claims != set(message.claims):
-                    self._replaced = self._replaced or self._hear_of(message.claims)
-                    if not self._replaced:
-                        on_change()
+            await self._link.deliver(hear, MAX_PACKED)
         if self._replaced:
             admission.lose_host(ClusterLost(f"its host was replaced: {self._replaced}"))
             return self._replaced, False

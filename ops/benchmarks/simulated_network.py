@@ -104,6 +104,10 @@ class MemoryLink(Link[Any]):
         self._quiet = 0
         return frame
 
+    async def deliver(self, handle: Callable[[Any, bytes], bool | None], max_body: int = 0) -> None:
+        while not handle(*await self.receive()):
+            pass
+
     def send(self, message: Message, body: bytes = b"") -> None:
         self.outward.send(message, body)
 

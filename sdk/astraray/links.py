@@ -10,7 +10,7 @@ import ssl
 import struct
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
@@ -22,6 +22,7 @@ BUFFER = 2**20
 TICK = 0.25
 SILENT_TICKS = 7
 _SLICE = 2**18
+_WORTH_A_WRITE = 2**14
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -32,18 +33,59 @@ class Message(msgspec.Struct, tag_field="t", tag=True, omit_defaults=True, froze
 M = TypeVar("M")
 
 
-class Link(Generic[M]):
+class _Inbox:
+    """Bytes as they arrived. Each is copied once, as it is taken."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._chunks: deque[bytes] = deque()
+        self._at = 0
+
+    def put(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+        self.size += len(chunk)
+
+    def take(self, size: int) -> bytes:
+        self.size -= size
+        chunks, start, end = self._chunks, self._at, self._at + size
+        parts = []
+        while chunks and end > len(chunks[0]):
+            end -= len(chunks[0])
+            parts.append(memoryview(chunks.popleft())[start:])
+            start = 0
+        last = chunks[0][start:end] if chunks else b""
+        if chunks and end == len(chunks[0]):
+            chunks.popleft()
+            end = 0
+        self._at = end
+        return b"".join([*parts, last]) if parts else last
+
+
+class Link(asyncio.Protocol, Generic[M]):
     """One end of a connection that receives the messages of `decoder`. Any breakage is a `ConnectionError`."""
 
+    transport: asyncio.Transport
+
     def __init__(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, decoder: "msgspec.msgpack.Decoder[M]"
+        self, decoder: "msgspec.msgpack.Decoder[M]", connected: Callable[["Link[M]"], object] | None = None
     ) -> None:
-        self._reader = reader
-        self._writer = writer
         self._decoder = decoder
+        self._connected = connected
+        self._loop = asyncio.get_running_loop()
+        self._quiet = 0
+        self._broken = ""
+        self._inbox = _Inbox()
+        self._lengths: tuple[int, int] | None = None
+        """Of the frame that is arriving."""
+        self._reader: asyncio.Future[None] | None = None
+        self._handler: tuple[Callable[[M, bytes], bool | None], int] | None = None
+        self._paused = False
+        self._small: list[bytes] = []
+        """The frames of this pass of the event loop, which leave in one write."""
         self._outbox: deque[bytes | memoryview] = deque()
         self._pump: asyncio.Task[None] | None = None
-        self._quiet = 0
+        self._writable = asyncio.Event()
+        self._writable.set()
 
     def tick(self) -> int:
         """Return for how many ticks in a row no byte has arrived.
@@ -55,76 +97,141 @@ class Link(Generic[M]):
 
     @property
     def congested(self) -> bool:
-        return bool(self._outbox) or self._writer.transport.get_write_buffer_size() > BUFFER
-
-    @property
-    def transport(self) -> asyncio.WriteTransport:
-        return self._writer.transport
+        return bool(self._outbox) or (not self._writable.is_set() and self.transport.get_write_buffer_size() > BUFFER)
 
     def peer_certificate(self) -> Any:
-        return self._writer.get_extra_info("peercert")
+        return self._certificate
 
     async def receive(self, max_body: int = 0) -> tuple[M, bytes]:
+        while not (frame := self._next_frame(max_body)):
+            await self._read()
+        return frame
+
+    async def deliver(self, handle: Callable[[M, bytes], bool | None], max_body: int = 0) -> None:
+        """Pass each frame to `handle` as it arrives, with no task switch, until that returns true or raises."""
+        self._handler = handle, max_body
         try:
-            header_size, body_size = LENGTHS.unpack(await self._reader.readexactly(LENGTHS.size))
-            if header_size > MAX_HEADER or body_size > max_body:
-                raise ConnectionError(f"a frame of {header_size + body_size:,} bytes is over the limit")
-            message = self._decoder.decode(await self._reader.readexactly(header_size))
-            self._quiet = 0
-            parts = []
-            while body_size:
-                parts.append(await self._reader.readexactly(min(body_size, _SLICE)))
-                body_size -= len(parts[-1])
-                self._quiet = 0
-            return message, b"".join(parts)
-        except asyncio.IncompleteReadError:
-            raise ConnectionError("the connection was closed") from None
-        except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise ConnectionError(str(error) or type(error).__name__) from None
+            if not self._handle_frames(handle, max_body):
+                await self._read()
+        finally:
+            self._handler = None
 
     def send(self, message: Message, body: bytes = b"") -> None:
         """Queue a frame. On a broken link it is dropped, and `receive` tells of the break."""
-        if self._writer.is_closing():
-            return
         header = _encode(message)
         start = LENGTHS.pack(len(header), len(body)) + header
         if len(body) <= _SLICE and not self._outbox:
-            self._writer.write(start + body)
-            return
-        # Encrypting a large body in one go would stall every other link of this process.
-        idle = not self._outbox
-        self._outbox.append(start)
-        self._outbox.extend(memoryview(body)[at : at + _SLICE] for at in range(0, len(body), _SLICE))
-        if idle:
-            self._pump = asyncio.create_task(self._empty_outbox())
+            if not self._small:
+                self._loop.call_soon(self._write_small)
+            self._small += start, body
+            if len(body) > _WORTH_A_WRITE:
+                self._write_small()
+        elif not self.transport.is_closing():
+            # Encrypting a large body in one go would stall every other link of this process.
+            if not self._outbox:
+                self._write_small()
+                self._pump = asyncio.create_task(self._empty_outbox())
+            self._outbox.append(start)
+            self._outbox.extend(memoryview(body)[at : at + _SLICE] for at in range(0, len(body), _SLICE))
 
     async def flush(self) -> None:
+        self._write_small()
         if self._pump:
             await asyncio.wait([self._pump])
-        with contextlib.suppress(OSError):
-            await self._writer.drain()
+        await (asyncio.sleep(0) if self.transport.is_closing() else self._writable.wait())
 
     def close(self) -> None:
         """Hang up. Frames that were sent and flushed still arrive."""
+        self._write_small()
         if self._pump:
             self._pump.cancel()
-        self._writer.close()
+        self.transport.close()
 
     def abort(self) -> None:
         """Hang up on a peer that would not answer a goodbye."""
-        self._writer.transport.abort()
+        self._write_small()
+        self.transport.abort()
+
+    def _next_frame(self, max_body: int) -> tuple[M, bytes] | None:
+        inbox = self._inbox
+        if not self._lengths:
+            if inbox.size < LENGTHS.size:
+                return None
+            self._lengths = LENGTHS.unpack(inbox.take(LENGTHS.size))
+        header_size, body_size = self._lengths
+        if header_size > MAX_HEADER or body_size > max_body:
+            raise ConnectionError(f"a frame of {header_size + body_size:,} bytes is over the limit")
+        if inbox.size < header_size + body_size:
+            return None
+        self._lengths = None
+        try:
+            return self._decoder.decode(inbox.take(header_size)), inbox.take(body_size)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ConnectionError(str(error) or type(error).__name__) from None
+
+    def _handle_frames(self, handle: Callable[[M, bytes], bool | None], max_body: int) -> bool:
+        """Return whether `handle` has had enough."""
+        while frame := self._next_frame(max_body):
+            if handle(*frame):
+                return True
+        return False
+
+    async def _read(self) -> None:
+        if self._broken:
+            raise ConnectionError(self._broken)
+        if self._paused and not self.transport.is_closing():
+            self._paused = False
+            self.transport.resume_reading()
+        self._reader = self._loop.create_future()
+        await self._reader
+
+    def _write_small(self) -> None:
+        if self._small and not self.transport.is_closing():
+            self.transport.write(b"".join(self._small))
+        self._small.clear()
 
     async def _empty_outbox(self) -> None:
         try:
-            while self._outbox and not self._writer.is_closing():
-                self._writer.write(self._outbox[0])
-                await self._writer.drain()
+            while self._outbox and not self.transport.is_closing():
+                self.transport.write(self._outbox[0])
+                await self._writable.wait()
                 await asyncio.sleep(0)
                 self._outbox.popleft()
-        except OSError:
-            self._writer.close()
         finally:
             self._outbox.clear()
+
+    # From the transport
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._certificate = transport.get_extra_info("peercert")
+        if self._connected:
+            self._connected(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._quiet = 0
+        self._inbox.put(data)
+        if self._reader and not self._reader.done():
+            try:
+                if not self._handler or self._handle_frames(*self._handler):
+                    self._reader.set_result(None)
+            except Exception as error:
+                self._reader.set_exception(error)
+        elif self._inbox.size > 2 * BUFFER and not self._paused:
+            self._paused = True
+            self.transport.pause_reading()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._broken = (str(error) or type(error).__name__) if error else "the connection was closed"
+        self._writable.set()
+        if self._reader and not self._reader.done():
+            self._reader.set_exception(ConnectionError(self._broken))
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -142,12 +249,12 @@ async def dial(
     """Connect to whoever holds the fleet's certificate for `identity`."""
     try:
         async with asyncio.timeout(timeout):
-            streams = await asyncio.open_connection(
-                *split_address(address), ssl=tls, server_hostname=identity, limit=BUFFER
+            _, link = await asyncio.get_running_loop().create_connection(
+                lambda: Link(decoder), *split_address(address), ssl=tls, server_hostname=identity
             )
     except OSError as error:
         raise ConnectionError(f"{address}: {str(error) or 'no answer'}") from None
-    return Link(*streams, decoder)
+    return link
 
 
 @contextlib.asynccontextmanager
@@ -165,13 +272,14 @@ async def listen(
         with contextlib.closing(link), contextlib.suppress(OSError):
             await serve(link)
 
-    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(converse(Link(reader, writer, decoder)))
+    def accept(link: Link[M]) -> None:
+        task = asyncio.create_task(converse(link))
         serving.add(task)
         task.add_done_callback(serving.discard)
 
     try:
-        server = await asyncio.start_server(accept, host, port, ssl=tls, limit=BUFFER, backlog=1024)
+        loop = asyncio.get_running_loop()
+        server = await loop.create_server(lambda: Link(decoder, accept), host, port, ssl=tls, backlog=1024)
     except OSError as error:
         raise InvalidInput(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
     try:

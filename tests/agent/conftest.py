@@ -83,7 +83,8 @@ class HostLink:
     @classmethod
     async def start(cls, node, entrypoint, warmup="", concurrency=1):
         links, path = asyncio.Queue(), node.scratch / secrets.token_hex(4)
-        server = await asyncio.start_unix_server(lambda *ends: links.put_nowait(Link(*ends, messages.FROM_HOST)), path)
+        loop = asyncio.get_running_loop()
+        server = await loop.create_unix_server(lambda: Link(messages.FROM_HOST, links.put_nowait), path)
         tree = await node.start_host(path)
         host = cls(tree, await asyncio.wait_for(links.get(), 60))
         server.close()

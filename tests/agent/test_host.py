@@ -248,7 +248,7 @@ async def load(tmp_path_factory):
     root, hosts = tmp_path_factory.mktemp("ray"), {}
 
     async def load(*order):
-        if order not in hosts or hosts[order].link._writer.is_closing():
+        if order not in hosts or hosts[order].link.transport.is_closing():
             await close()
             hosts[order] = await HostLink.start(head, *order)
         return hosts[order]

@@ -1,21 +1,19 @@
 """What the gateway's HTTP and gRPC doors share: who may call, the routers, and the metrics."""
 
-import contextlib
-import functools
+import asyncio
 import time
-from collections.abc import Iterator
 from typing import Any, NamedTuple
-
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from astraray import values
 from astraray.credentials import token_hash
 from astraray.errors import AppError, AstraRayError, InvalidInput, Overloaded, Unauthenticated, Unavailable
+from astraray.routing.heads import Request
 from astraray.routing.tables import Routers
+from astraray_control.gateway.metrics import Metrics
 
 MAX_BYTES_HELD = 2 * 2**30
 MAX_CALLS = 50_000
-_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_FULL = f"this gateway is at its limit of {MAX_CALLS:,} requests or 2 GiB in flight"
 
 
 class Outcome(NamedTuple):
@@ -28,62 +26,81 @@ class Outcome(NamedTuple):
 
 class Calls:
     def __init__(self, routers: Routers) -> None:
-        self._routers = routers
-        self._bytes = 0
-        self.open = 0
+        self.routers = routers
+        self.metrics = Metrics()
+        self.bytes_held = 0
         self.leaving = False
-        self.metrics = CollectorRegistry()
-        ProcessCollector(registry=self.metrics)
-        own: dict[str, Any] = {"namespace": "astraray", "registry": self.metrics}
-        Gauge("requests_in_flight", "Requests that have no answer yet", **own).set_function(lambda: self.open)
-        self._ended = functools.cache(Counter("requests", "Requests, by outcome", ["app", "code"], **own).labels)
-        self._retried = Counter("retries", "Attempts after the first, of answered requests", ["app"], **own).labels
-        self._took = functools.cache(
-            Histogram("request_seconds", "Time to an answer", ["app"], buckets=_BUCKETS, **own).labels
-        )
 
     @property
     def ready(self) -> bool:
-        return bool(self._routers.table.callers) and not self.leaving
+        return bool(self.routers.table.callers) and not self.leaving
 
     def authenticate(self, token: str) -> None:
-        if not self._routers.table.callers:
+        if not self.routers.table.callers:
             raise Unavailable("this gateway has not reached a server yet")
-        if token_hash(token) not in self._routers.table.callers:
+        if token_hash(token) not in self.routers.table.callers:
             raise Unauthenticated("the fleet does not know this token")
 
-    @contextlib.contextmanager
-    def room_for(self, size: int) -> Iterator[None]:
-        if self.open >= MAX_CALLS or self._bytes + size > MAX_BYTES_HELD:
-            raise Overloaded(f"this gateway is at its limit of {MAX_CALLS:,} requests or 2 GiB in flight")
-        self.open, self._bytes = self.open + 1, self._bytes + size
-        try:
-            yield
-        finally:
-            self.open, self._bytes = self.open - 1, self._bytes - size
 
-    async def call(self, app: str, value: Any, request_id: str, deadline: float | None, priority: str) -> Outcome:
-        router = self._routers.router(app)  # first, so that only real apps become labels
-        start, code = time.monotonic(), "cancelled"
+class Call:
+    """One request's stay in the gateway. Whoever makes it must `end` it."""
+
+    def __init__(self, calls: Calls, app: str, size: int) -> None:
+        if calls.metrics.in_flight >= MAX_CALLS:
+            raise Overloaded(_FULL)
+        self._calls = calls
+        self._app = app
+        self._size = 0
+        self._request: Request | None = None
+        self._code = ""
+        """What it counts as if it ends now. Empty until it is known to be for a real app, and once it is counted."""
+        self.hold(size)
+        calls.metrics.in_flight += 1
+
+    def hold(self, size: int) -> None:
+        """Make room for a body of this size."""
+        if (more := size - self._size) > 0:
+            if self._calls.bytes_held + more > MAX_BYTES_HELD:
+                raise Overloaded(_FULL)
+            self._calls.bytes_held += more
+            self._size = size
+
+    def begin(self, value: Any, request_id: str, deadline: float | None, priority: str) -> asyncio.Future[Any]:
+        """Return a future that is done once there is an `outcome`."""
+        self._router = self._calls.routers.router(self._app)
+        self._code, self._began = "cancelled", time.monotonic()
         try:
-            reply, content_type, cluster, attempts = await router.call(
-                values.pack(value), request_id, deadline, priority
-            )
-            outcome = Outcome(*_rendered(reply, content_type), cluster, attempts)
-            code = "ok"
+            self._request = self._router.begin(values.pack(value), request_id, deadline, priority)
         except AstraRayError as error:
-            code = error.code
+            self._code = error.code
             raise
-        finally:
-            self._ended(app, code).inc()
-        self._took(app).observe(time.monotonic() - start)
-        if attempts > 1:
-            self._retried(app).inc(attempts - 1)
+        return self._request.result
+
+    def outcome(self) -> Outcome:
+        assert self._request
+        try:
+            reply, content_type, cluster, attempts = self._request.result.result()
+            outcome = Outcome(*_rendered(reply, content_type), cluster, attempts)
+        except AstraRayError as error:
+            self._code = error.code
+            raise
+        self._code = ""
+        self._calls.metrics.answered(self._app, time.monotonic() - self._began, attempts)
         return outcome
+
+    def end(self) -> None:
+        self._calls.metrics.in_flight -= 1
+        self._calls.bytes_held -= self._size
+        if self._request:
+            self._router.end(self._request)
+        if self._code:
+            self._calls.metrics.failed(self._app, self._code)
 
 
 def _rendered(reply: bytes, content_type: str) -> tuple[bytes, bool, str]:
     """Bytes go as they are, and so does text that the app has labelled. All else is JSON."""
+    if not content_type.isprintable():  # the host checks this too, but it runs the app's code
+        raise AppError(f"the entry point's reply cannot be sent: {content_type!a:.100} is not a content type")
     try:
         value = values.unpack(reply)
         if isinstance(value, str) and content_type:

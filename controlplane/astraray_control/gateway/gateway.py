@@ -8,18 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from aiohttp import web
-
 from astraray import tls, values
 from astraray.channels import Channels
 from astraray.credentials import Credentials
-from astraray.errors import InvalidInput
 from astraray.joining import Membership
-from astraray.links import BUFFER, join_address
+from astraray.links import join_address
 from astraray.routing.tables import Routers
 from astraray_control.access import guarded_server
 from astraray_control.gateway.calls import Calls
 from astraray_control.gateway.http import Routes
+from astraray_control.gateway.http_server import Patience, serve_http
 from astraray_control.gateway.rpc import Gateway
 from astraray_proto import api_pb2_grpc
 from astraray_proto.api_pb2 import JoinRequest
@@ -61,26 +59,18 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
         await rpc.start()
         stack.push_async_callback(rpc.stop, None)
 
-        server = web.Server(Routes(calls), handler_cancellation=True, access_log=None, read_bufsize=BUFFER)
-        runner = web.ServerRunner(server, shutdown_timeout=0.5)
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
         context = None if tls.is_loopback(listen) else tls.server_context(member.identity)
-        site = web.TCPSite(runner, listen, settings.port, ssl_context=context, backlog=1024)
-        try:
-            await site.start()
-        except OSError as error:
-            raise InvalidInput(f"cannot listen on {site.name}: {error.strerror}") from None
-        log.info("serving %s, and gRPC at %s", site.name, address)
+        http = await stack.enter_async_context(serve_http(Routes(calls), listen, settings.port, context, Patience()))
+        url = f"{'https' if context else 'http'}://{join_address(listen, settings.port)}"
+        log.info("serving %s, and gRPC at %s", url, address)
 
         leave = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, leave.set)
         ready()
         await leave.wait()
         calls.leaving = True
-        await site.stop()
+        http.leave()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(settings.drain_timeout):
                 await rpc.stop(settings.drain_timeout)
-                while calls.open:
-                    await asyncio.sleep(0.05)
+                await http.drained()

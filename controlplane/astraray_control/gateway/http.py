@@ -1,91 +1,98 @@
 """The gateway's HTTP routes."""
 
-import math
+import asyncio
 import re
+from typing import Any
+from urllib.parse import unquote
 
-from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from astraray import values
-from astraray.errors import AstraRayError, InvalidInput, NotFound, Overloaded, TooLarge, Unauthenticated, Unavailable
+from astraray.errors import InvalidInput, NotFound, Unavailable
 from astraray.routing.router import request_id_from
 from astraray_control.access import bearer
-from astraray_control.gateway.calls import Calls
+from astraray_control.gateway.calls import Call, Calls
+from astraray_control.gateway.http_messages import Reply, Request, WrongMethod, too_large
+from astraray_control.gateway.http_server import Handling, Respond
 
-_CALL = re.compile(r"/v1/apps/([^/]+)/call")
+_PATH = re.compile(r"(?:https?://[^/?#]*)?(/v1/apps/([^/?#]+)/call(?![^?#])|[^?#]*)")
+_DEADLINE = b"x-astraray-deadline"
 _ROUTES = "POST /v1/apps/NAME/call, and GET /healthz, /readyz and /metrics"
-
-
-class WrongMethod(InvalidInput):
-    code, http_status = "wrong_method", 405
 
 
 class Routes:
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
 
-    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
-        request_id = ""
-        try:
-            request_id = request_id_from(request.headers.get("X-Request-Id"))
-            if not (match := _CALL.fullmatch(request.path)):
-                return self._page(request.path)
-            if request.method != "POST":
-                raise WrongMethod(f"call an app with POST, not {request.method}")
-            return await self._call(request, match[1], request_id)
-        except AstraRayError as error:
-            error.request_id = request_id or request_id_from(None)
-            return _refusal(error)
+    def __call__(self, request: Request) -> Reply | Handling:
+        request.id = request_id_from(request.header(b"x-request-id"))
+        match = _PATH.match(request.target.decode(errors="replace"))
+        assert match
+        path, app = match.groups()
+        if not app:
+            return self._page(unquote(path))
+        if request.method != b"POST":
+            raise WrongMethod(f"call an app with POST, not {request.method.decode()}")
+        self._calls.authenticate(bearer(request.header(b"authorization")))
+        return _Calling(self._calls, unquote(app), request)
 
-    async def _call(self, request: web.BaseRequest, app: str, request_id: str) -> web.Response:
-        headers = request.headers
-        self._calls.authenticate(bearer(headers.get("Authorization")))
-        deadline = _seconds(headers["X-AstraRay-Deadline"]) if "X-AstraRay-Deadline" in headers else None
-        priority = headers.get("X-AstraRay-Priority", "live").lower()
-        kind = headers.get("Content-Type", "").partition(";")[0].strip().lower()
-        is_json = kind == "application/json" or kind.endswith("+json")
-        limit = values.MAX_JSON if is_json else values.MAX_VALUE
-        if (request.content_length or 0) > limit:
-            raise TooLarge(f"the request is {request.content_length:,} bytes; {values.LIMIT}")
-        with self._calls.room_for(request.content_length or 0):
-            if headers.get("Expect", "").lower() == "100-continue" and request.transport:
-                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            body = await _read(request, limit)
-        with self._calls.room_for(len(body)):
-            value = values.from_json(body) if is_json else body
-            outcome = await self._calls.call(app, value, request_id, deadline, priority)
-        return web.Response(
-            body=outcome.body,
-            headers={
-                "Content-Type": outcome.content_type,
-                "X-Request-Id": request_id,
-                "X-AstraRay-Cluster": outcome.cluster,
-                "X-AstraRay-Attempts": str(outcome.attempts),
-            },
-        )
-
-    def _page(self, path: str) -> web.Response:
+    def _page(self, path: str) -> Reply:
         if path == "/metrics":
-            return web.Response(
-                body=generate_latest(self._calls.metrics), headers={"Content-Type": CONTENT_TYPE_LATEST}
-            )
+            return Reply(200, f"Content-Type: {CONTENT_TYPE_LATEST}\r\n", self._calls.metrics.page())
         if path == "/readyz" and not self._calls.ready:
             raise Unavailable("this gateway has no routing table yet, or is stopping")
         if path in ("/healthz", "/readyz"):
-            return web.Response(text="ok\n")
+            return Reply(200, "Content-Type: text/plain; charset=utf-8\r\n", b"ok\n")
         raise NotFound(f"there is no route {path[:80]!r}; the routes are {_ROUTES}")
 
 
-async def _read(request: web.BaseRequest, limit: int) -> bytes:
-    parts, size = [], 0
-    try:
-        while part := await request.content.readany():
-            parts.append(part)
-            if (size := size + len(part)) > limit:
-                raise TooLarge(f"the request is too large; {values.LIMIT}")
-    except web.RequestPayloadError as error:
-        raise InvalidInput(f"the request's body is damaged: {error}") from None
-    return b"".join(parts)
+class _Calling:
+    def __init__(self, calls: Calls, app: str, request: Request) -> None:
+        self._request = request
+        self._deadline = _seconds(request.header(_DEADLINE)) if _DEADLINE in request.headers else None
+        kind = request.header(b"content-type").partition(";")[0].strip().lower()
+        self._is_json = kind == "application/json" or kind.endswith("+json")
+        self._limit = values.MAX_JSON if self._is_json else values.MAX_VALUE
+        size = int(request.headers.get(b"content-length", 0))
+        if size > self._limit:
+            raise too_large(size)
+        self._respond: Respond | None = None
+        self._call = Call(calls, app, size)
+
+    def grow(self) -> None:
+        self._hold(self._request.size)
+
+    def start(self, respond: Respond) -> None:
+        request = self._request
+        body = request.take_body(self._limit)
+        self._hold(len(body))
+        value = values.from_json(body) if self._is_json else body
+        priority = request.header(b"x-astraray-priority").lower() or "live"
+        self._call.begin(value, request.id, self._deadline, priority).add_done_callback(self._answer)
+        self._respond = respond
+
+    def end(self) -> None:
+        self._respond = None
+        self._call.end()
+
+    def _hold(self, size: int) -> None:
+        if size > self._limit:
+            raise too_large()
+        self._call.hold(size)
+
+    def _answer(self, _: asyncio.Future[Any]) -> None:
+        if not self._respond:
+            return
+        try:
+            body, _is_json, content_type, cluster, attempts = self._call.outcome()
+        except Exception as error:
+            self._respond(error)
+            return
+        headers = (
+            f"Content-Type: {content_type}\r\nX-Request-Id: {self._request.id}\r\n"
+            f"X-AstraRay-Cluster: {cluster}\r\nX-AstraRay-Attempts: {attempts}\r\n"
+        )
+        self._respond(Reply(200, headers, body))
 
 
 def _seconds(text: str) -> float:
@@ -93,14 +100,3 @@ def _seconds(text: str) -> float:
         return float(text)
     except ValueError:
         raise InvalidInput(f"X-AstraRay-Deadline is a number of seconds, not {text[:40]!r}") from None
-
-
-def _refusal(error: AstraRayError) -> web.Response:
-    headers = {"X-Request-Id": error.request_id}
-    if isinstance(error, Overloaded):
-        headers["Retry-After"] = str(math.ceil(error.retry_after))
-    if isinstance(error, Unauthenticated):
-        headers["WWW-Authenticate"] = "Bearer"
-    if isinstance(error, WrongMethod):
-        headers["Allow"] = "POST"
-    return web.json_response(error.to_dict(), status=error.http_status, headers=headers)

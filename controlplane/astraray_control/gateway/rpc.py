@@ -1,10 +1,12 @@
 """The gateway's gRPC service."""
 
+import asyncio
+
 from astraray import values
 from astraray.errors import AstraRayError
 from astraray.routing.router import request_id_from
 from astraray_control.access import Caller, Context, Guard, bearer_of
-from astraray_control.gateway.calls import Calls
+from astraray_control.gateway.calls import Call, Calls, Outcome
 from astraray_proto import api_pb2_grpc
 from astraray_proto.api_pb2 import CallReply, CallRequest
 
@@ -21,10 +23,7 @@ class Gateway(api_pb2_grpc.GatewayServicer):
     async def Call(self, request: CallRequest, context: Context) -> CallReply:
         id = request_id_from(request.request_id)
         try:
-            with self._calls.room_for(request.ByteSize()):
-                value = request.data if request.HasField("data") else values.from_json(request.json or "null")
-                deadline = context.time_remaining()
-                outcome = await self._calls.call(request.app, value, id, deadline, request.priority or "live")
+            outcome = await self._outcome(request, id, context.time_remaining())
         except AstraRayError as error:
             error.request_id = id
             raise
@@ -36,3 +35,12 @@ class Gateway(api_pb2_grpc.GatewayServicer):
         else:
             reply.data = outcome.body
         return reply
+
+    async def _outcome(self, request: CallRequest, id: str, deadline: float | None) -> Outcome:
+        call = Call(self._calls, request.app, request.ByteSize())
+        try:
+            value = request.data if request.HasField("data") else values.from_json(request.json or "null")
+            await asyncio.wait([call.begin(value, id, deadline, request.priority or "live")])
+            return call.outcome()
+        finally:
+            call.end()

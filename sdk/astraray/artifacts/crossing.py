@@ -15,7 +15,7 @@ from typing import Any
 from astraray import tls
 from astraray.artifacts.messages import WORDS, Answer, Call, Meet, Punch
 from astraray.artifacts.peer import identity_of
-from astraray.links import BUFFER, Link, split_address
+from astraray.links import Link, split_address
 
 PATIENCE = 5
 _PUNCH_SECONDS = 2.5
@@ -122,10 +122,9 @@ async def _connect(family: int, ours: Any, theirs: Any) -> socket.socket:
 
 async def _secure(plain: socket.socket, context: ssl.SSLContext, identity: str | None) -> Link[Any]:
     """Start TLS: as the client of `identity`, or else as the server."""
-    loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(BUFFER)
-    protocol = asyncio.StreamReaderProtocol(reader)
+    loop, link = asyncio.get_running_loop(), Link(WORDS)
     if identity:
-        transport, _ = await loop.create_connection(lambda: protocol, sock=plain, ssl=context, server_hostname=identity)
+        await loop.create_connection(lambda: link, sock=plain, ssl=context, server_hostname=identity)
     else:
-        transport, _ = await loop.connect_accepted_socket(lambda: protocol, plain, ssl=context)
-    return Link(reader, asyncio.StreamWriter(transport, protocol, reader, loop), WORDS)
+        await loop.connect_accepted_socket(lambda: link, plain, ssl=context)
+    return link

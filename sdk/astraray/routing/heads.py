@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from astraray.links import SILENT_TICKS, Link
-from astraray.routing.messages import Answer, FromAgent, Open, Status
+from astraray.routing.messages import FromAgent, Open, Status
 from astraray.values import MAX_PACKED
 from astraray_proto.api_pb2 import Route
 
@@ -17,14 +18,15 @@ _CLOSED = Status()
 _BROKEN_TICKS = 60
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
     id: str
     body: bytes
     batch: bool
     born: float
     expires: float
-    result: "asyncio.Future[tuple[Answer, bytes, str]]"
+    result: "asyncio.Future[tuple[bytes, str, str, int]]"
+    timer: asyncio.TimerHandle | None = None
     spent: int = 0
     """Attempts that failed or are in doubt."""
     alone: bool = False
@@ -38,7 +40,7 @@ class Request:
     invited: "Head | None" = None
 
 
-@dataclass
+@dataclass(slots=True)
 class Attempt:
     request: Request
     doubted: bool = False
@@ -106,9 +108,9 @@ class Head:
             try:
                 with contextlib.closing(await dial(self.route)) as self.link:
                     self.link.send(Open(self.route.cluster, listener.ticket))
-                    while True:
-                        listener.on_message(self, *await self.link.receive(MAX_PACKED))
-                        self.problem, pause = "", 0.05
+                    listener.on_message(self, *await self.link.receive(MAX_PACKED))
+                    self.problem, pause = "", 0.05
+                    await self.link.deliver(functools.partial(listener.on_message, self), MAX_PACKED)
             except ConnectionError as error:
                 self.link, self.status, self.problem = None, _CLOSED, str(error)
                 listener.on_break(self, self.problem)

@@ -7,8 +7,8 @@ the request is sent elsewhere too, and the first answer wins, so a false alarm f
 import asyncio
 import itertools
 import math
+import os
 import re
-import uuid
 from random import Random
 
 from astraray.errors import (
@@ -31,6 +31,7 @@ from astraray_proto.api_pb2 import AppRoutes
 MAX_PARKED = 1000
 MAX_PARKED_BYTES = 2**30
 _FULL_TRIES = 3
+_SOON = 2 * TICK
 _STOPPED = "the connection to the fleet was closed"
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
@@ -38,7 +39,7 @@ _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 def request_id_from(given: str | None) -> str:
     if given and not _REQUEST_ID.fullmatch(given):
         raise InvalidInput("a request id must be 1 to 128 printable ASCII characters, with no spaces")
-    return given or uuid.uuid4().hex
+    return given or os.urandom(16).hex()
 
 
 class Router:
@@ -57,6 +58,8 @@ class Router:
         self._backlogged: dict[Head, list[int]] = {}
         self._parked: dict[Request, None] = {}
         self._parked_bytes = 0
+        self._untimed: dict[Request, float] = {}
+        """With their deadlines. A request gets its timer at the next tick, by when a quick one has ended."""
         self._refused = 0
         self._calls = itertools.count()
         self._news = asyncio.Event()
@@ -65,6 +68,14 @@ class Router:
         self, body: bytes, request_id: str, deadline: float | None = None, priority: str = "live"
     ) -> tuple[bytes, str, str, int]:
         """Return the packed reply, its content type, the cluster that made it, and the number of attempts."""
+        request = self.begin(body, request_id, deadline, priority)
+        try:
+            return await request.result
+        finally:
+            self.end(request)
+
+    def begin(self, body: bytes, request_id: str, deadline: float | None, priority: str) -> Request:
+        """`call` without a task. The caller must `end` the request, which cancels it if it has no result yet."""
         if priority not in ("live", "batch"):
             raise InvalidInput(f"the priority is 'live' or 'batch', not {priority[:40]!r}")
         deadline = self._terms.deadline or 1 if deadline is None else deadline
@@ -75,14 +86,24 @@ class Router:
         loop = asyncio.get_running_loop()
         now = loop.time()
         request = Request(request_id, body, priority == "batch", now, now + deadline, loop.create_future())
-        timer = loop.call_later(deadline, self._expire, request, deadline)
-        try:
-            self._dispatch(request)
-            answer, reply, cluster = await request.result
-            return reply, answer.content_type, cluster, request.spent + 1
-        finally:
-            timer.cancel()
-            self._forget(request)
+        if deadline > _SOON:
+            self._untimed[request] = deadline
+        else:
+            self._set_timer(request, deadline)
+        self._dispatch(request)
+        return request
+
+    def end(self, request: Request) -> None:
+        request.result.cancel()
+        if request.timer:
+            request.timer.cancel()
+        self._untimed.pop(request, None)
+        self._leave_park(request)
+        for head, call in request.open.items():
+            del head.attempts[call]
+            if head.link:
+                head.link.send(Cancel(call))
+        request.open.clear()
 
     def take_waiting(self) -> int:
         """Count the requests that no cluster holds: those parked here, and those refused since the last count."""
@@ -125,6 +146,8 @@ class Router:
     async def _probe(self) -> None:
         for tick in itertools.count():
             await asyncio.sleep(TICK)
+            while self._untimed:
+                self._set_timer(*self._untimed.popitem())
             for head, task in list(self._links.items()):
                 if task and task.done():
                     del self._links[head]
@@ -152,7 +175,7 @@ class Router:
         match message:
             case Answer():
                 request.spent -= request in self._parked  # a second attempt that was never sent
-                request.result.set_result((message, body, head.route.cluster))
+                request.result.set_result((body, message.content_type, head.route.cluster, request.spent + 1))
             case Failed():
                 self._on_failure(head, attempt, AstraRayError.from_dict(message.error), message.shared)
             case Refused():
@@ -294,6 +317,9 @@ class Router:
             del self._parked[request]
             self._parked_bytes -= len(request.body)
 
+    def _set_timer(self, request: Request, deadline: float) -> None:
+        request.timer = request.result.get_loop().call_at(request.expires, self._expire, request, deadline)
+
     def _expire(self, request: Request, deadline: float) -> None:
         where = ", ".join(head.route.cluster for head in request.open)
         state = f"it was in {where}" if where else f"no cluster was ready; see `astraray status {self.app}`"
@@ -303,11 +329,3 @@ class Router:
         if not request.result.done():
             error.request_id = request.id
             request.result.set_exception(error)
-
-    def _forget(self, request: Request) -> None:
-        self._leave_park(request)
-        for head, call in request.open.items():
-            del head.attempts[call]
-            if head.link:
-                head.link.send(Cancel(call))
-        request.open.clear()
