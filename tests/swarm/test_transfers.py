@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import json
 import time
 
 import pytest
@@ -10,10 +11,10 @@ from astraray import tls
 from astraray.artifacts import messages as m
 from astraray.artifacts import node_peer
 from astraray.artifacts.shards import SHARD_SIZE, ShardStore
-from astraray.artifacts.trading import MOST_NEIGHBOURS
 from astraray.certificates import Authority, new_key
 from astraray.errors import Unavailable
 from astraray.links import dial
+from astraray_agent.bandwidth import Bandwidth
 from tests.swarm.peers import MB, content, held, path_of, read, until, write
 
 pytestmark = pytest.mark.timeout(120)
@@ -34,10 +35,11 @@ async def test_peers_pass_shards_on_while_they_download(bench):
     assert sum(node.sent for node in nodes) >= 3 * len(DATA)
 
 
-async def test_more_nodes_than_the_origin_takes_all_get_it_and_then_nothing_is_left_running(bench):
+async def test_more_nodes_than_the_origin_takes_all_get_it_and_then_nothing_is_left_running(bench, monkeypatch):
+    monkeypatch.setattr("astraray.artifacts.peer.MOST_NEIGHBOURS", 3)
     hub, data = await bench.hub(up=2 * MB), content(1.5)
     artifact = write(hub.store, data)
-    nodes = [await bench.node(f"node-{n}") for n in range(MOST_NEIGHBOURS + 5)]
+    nodes = [await bench.node(f"node-{n}") for n in range(8)]
     await all_get(nodes, artifact, data)
     await until(lambda: not (hub.guests or hub.origin.swarms or any(node.swarms for node in nodes)))
 
@@ -168,9 +170,8 @@ async def test_a_restarted_tracker_learns_all_again_from_busy_and_idle_peers(ben
 
 
 async def test_nodes_move_to_the_next_tracker(bench):
-    first, second = sorted([await bench.hub(up=4 * MB), await bench.hub()], key=lambda hub: hub.address)
+    first, second = sorted([await bench.hub(), await bench.hub()], key=lambda hub: hub.address)
     first.origin.pace.keep_to(m.Rates(up=4 * MB))
-    second.origin.pace.keep_to(m.Rates())
     artifact, _, node = write(first.store, DATA), write(second.store, DATA), await bench.node("node")
     fetching = bench.start(all_get([node], artifact))
     await until(lambda: held(node, artifact))
@@ -261,3 +262,17 @@ async def test_one_throttle_is_divided_among_the_nodes_of_two_trackers_and_is_li
     bench.throttles.clear()
     await until(lambda: not any(node.pace.throttled for node in rack))
     await fetching
+
+
+async def test_a_node_keeps_to_a_share_of_what_it_measured_and_remembers_it_over_a_restart(bench):
+    hub, file = await bench.hub(), bench.folder / "bandwidth.json"
+    limits = []
+    for _ in range(2):
+        node = await bench.node("node")
+        bandwidth = Bandwidth(node, None, 0.5)
+        bench.start(bandwidth.run("10.0.0.2", file, bench.contexts(tls.node_identity("node")).client))
+        await bandwidth.tried.wait()
+        limits.append(node.pace.own)
+        await hub.stop()
+    measured = json.loads(file.read_text())["rates"]
+    assert limits == [m.Rates(measured["up"] / 2, measured["down"] / 2)] * 2

@@ -88,7 +88,8 @@ class Hub:
     async def _attend(self, link: Link[Any], node: str, attend: m.Attend) -> None:
         seen, labels = _seen_at(link)[0], attend.labels
         nat = "" if _same_host(seen, attend.address) else seen
-        contact = m.Contact(node, attend.address, *(labels.get(key, "") for key in ("zone", "rack", "network")), nat)
+        place = {key: labels.get(key, "") for key in ("zone", "rack", "network")}
+        contact = m.Contact(node, attend.address, nat=nat, **place)
         if old := self.guests.get(node):
             old.link.abort()
             self.tracker.lose(node)

@@ -51,7 +51,7 @@ def share_out(
 ) -> dict[str, Share]:
     """Return max-min fair rates whose sum is within every limit, with room left for other trackers' nodes."""
     shares = dict.fromkeys(demands, Share())
-    others = defaultdict(list)
+    others: dict[str, list[float]] = defaultdict(list)
     for tracker in elsewhere:
         for scope, crowding in tracker.items():
             others[scope] += crowding.demands()
