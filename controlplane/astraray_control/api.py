@@ -16,6 +16,7 @@ from astraray import tls
 from astraray.certificates import load_public_key, public_pem
 from astraray.errors import AstraRayError, InvalidInput, NotFound, PermissionDenied, Unavailable
 from astraray.manifest import Manifest, check_name, parse_manifest, suggest
+from astraray.models.addresses import Address
 from astraray.routing.tickets import BUILDERS, issue_ticket
 from astraray_control import audit, commands, fitting, history
 from astraray_control.access import Context, caller
@@ -66,7 +67,7 @@ class Api(api_pb2_grpc.FleetServicer):
         return pb.Description(servers=self._presence.directory(), claims_tried=tried, claims_lost=lost)
 
     async def CheckManifest(self, request: pb.CheckManifestRequest, context: Context) -> pb.CheckManifestReply:
-        reply = await self._fit(parse_manifest(request.manifest), request.platform, {})
+        reply = await self._fit(_parsed(request.manifest), request.platform, {})
         reply.ticket = issue_ticket(self._keys.ticket, BUILDERS) if reply.builders else ""
         return reply
 
@@ -87,7 +88,7 @@ class Api(api_pb2_grpc.FleetServicer):
         return pb.Artifact(id=await asyncio.to_thread(writer.finish))
 
     async def Deploy(self, request: pb.DeployRequest, context: Context) -> pb.Accepted:
-        manifest = parse_manifest(request.manifest)
+        manifest = _parsed(request.manifest)
         if set(request.runtimes) != set(manifest.variants()) or set(request.models) != set(manifest.models):
             raise InvalidInput(
                 'give one runtime for each of the manifest\'s shapes (or for ""), and each of its models'
@@ -263,6 +264,13 @@ class Api(api_pb2_grpc.FleetServicer):
         finally:
             listening.cancel()
             waiting.pop(builder, None)
+
+
+def _parsed(text: str) -> Manifest:
+    manifest = parse_manifest(text)
+    for name, model in manifest.models.items():
+        Address(name, model, {})  # it refuses a source that holds a credential, which would be stored
+    return manifest
 
 
 def _answers(replies: Mapping[str, Any], *, needed: bool = False) -> list[Any]:

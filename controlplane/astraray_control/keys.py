@@ -1,6 +1,6 @@
 """The fleet's secrets: one folder, of which every server has a copy."""
 
-import hmac
+import hashlib
 import secrets
 import shutil
 import tempfile
@@ -41,7 +41,7 @@ class Keys:
 
     def cluster_secret(self, cluster: str) -> bytes:
         """Derived, so that no secret of a cluster is ever stored."""
-        return hmac.digest(self._seed, cluster.encode(), "sha256")
+        return hashlib.blake2b(cluster.encode(), key=self._seed, digest_size=32).digest()
 
 
 def _create(folder: Path) -> None:

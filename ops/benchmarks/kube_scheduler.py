@@ -31,7 +31,7 @@ async def binding_rate(nodes: int, cpus: int, pods: int, scored_percent: int) ->
     with tempfile.TemporaryDirectory(prefix="astraray-bench-") as scratch:
         async with contextlib.AsyncExitStack() as stack:
             folder, port, token = Path(scratch), free_ports(), secrets.token_hex(16)
-            identity = Authority.create("kube", new_key()).issue(tls.Identity.at(folder), ["kube", HOST])
+            identity = Authority.create("benchmark CA", new_key()).issue(tls.Identity.at(folder), ["kube", HOST])
 
             async def start(package: str, program: str, flags: dict[str, object]) -> None:
                 path = await asyncio.to_thread(fetch_program, package, program, folders.cache())
@@ -55,15 +55,23 @@ async def binding_rate(nodes: int, cpus: int, pods: int, scored_percent: int) ->
             await _create(session, "/api/v1/nodes", (_node(number, cpus) for number in range(nodes)))
             await _create(session, _PODS, map(_pod, range(pods)))
             _configure_scheduler(folder, f"https://{HOST}:{port + 2}", token, identity.ca, scored_percent)
-            async with session.get(_PODS, params={"watch": "1", "fieldSelector": "spec.nodeName!="}) as watch:
-                await start("kubernetes-server", "kube-scheduler", {"config": "scheduler.json", "secure-port": 0})
-                times: list[float] = []
-                while len(times) < pods:
-                    chunk = await watch.content.readany()
-                    if not chunk:
-                        raise ConnectionError(f"the watch ended after {len(times)} of {pods} bindings")
-                    times += [time.monotonic()] * chunk.count(b"\n")
-            return (pods - times.count(times[0])) / (times[-1] - times[0])
+            await start("kubernetes-server", "kube-scheduler", {"config": "scheduler.json", "secure-port": 0})
+            return await _watch_bindings(session, pods)
+
+
+async def _watch_bindings(session: aiohttp.ClientSession, pods: int) -> float:
+    """The API server hangs up on a watch that lags. The next one starts with all that is bound so far."""
+    first = None
+    query = {"watch": "1", "resourceVersion": "0", "fieldSelector": "spec.nodeName!="}
+    async with asyncio.timeout(600):
+        while True:
+            async with session.get(_PODS, params=query, raise_for_status=True) as watch:
+                bound = 0
+                async for chunk in watch.content.iter_any():
+                    bound += chunk.count(b"\n")
+                    first = first or (bound, time.monotonic())
+                    if bound >= pods:
+                        return (bound - first[0]) / (time.monotonic() - first[1])
 
 
 def _etcd_flags(port: int) -> dict[str, object]:
@@ -80,9 +88,8 @@ def _api_flags(port: int, identity: tls.Identity) -> dict[str, object]:
         **dict.fromkeys(("bind-address", "advertise-address"), HOST),
         "endpoint-reconciler-type": "none",
         "tls-cert-file": identity.certificate,
-        **dict.fromkeys(
-            ("tls-private-key-file", "service-account-key-file", "service-account-signing-key-file"), identity.key
-        ),
+        **dict.fromkeys(("tls-private-key-file", "service-account-signing-key-file"), identity.key),
+        "service-account-key-file": identity.certificate,
         "service-account-issuer": f"https://{HOST}",
         "service-cluster-ip-range": "10.0.0.0/24",
         "token-auth-file": "tokens",

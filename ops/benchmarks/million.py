@@ -53,9 +53,8 @@ async def main(nodes: int, pools: int) -> None:
                 peak.update(now)
             if second % 20 == 0:
                 joined = sum(len(relay.names) for relay in plane.relays)
-                note(
-                    f"{time.monotonic() - start:4.0f} s: {joined:,} nodes, {plane.claims:,} claims, {len(routed):,} routes, {sum(now.values()) / GIB:.1f} GiB"
-                )
+                counts = f"{joined:,} nodes, {plane.claims:,} claims, {len(routed):,} routes"
+                note(f"{time.monotonic() - start:4.0f} s: {counts}, {sum(now.values()) / GIB:.1f} GiB")
             await asyncio.sleep(1)
 
     async with control_plane() as plane:

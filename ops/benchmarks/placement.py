@@ -1,7 +1,7 @@
 """How fast claims are placed, beside kube-scheduler and beside bare etcd transactions.
 
-The clock runs from just before the deploy request until the last claim has reached its node, which is after its
-commit. Nodes are simulated, in this process, and like the peer's they start nothing. Each claim is 1 CPU and 1 GiB, on
+The clock runs from just before the deploy request until the server has committed the last claim, which etcd and the
+nodes then confirm. Nodes are simulated, in this process, and like the peer's they start nothing. Each claim is 1 CPU and 1 GiB, on
 nodes of 16 CPUs. The headline app has clusters of a head and nine workers; one of lone heads is reported too, since
 each of its claims also makes a cluster.
 
@@ -16,8 +16,11 @@ from statistics import median
 
 import uvloop
 
+from astraray import folders
+from astraray.runtimes.conda import fetch_program
 from astraray_control.store import etcd
 from astraray_proto import api_pb2 as pb
+from benchmarks import network
 from benchmarks.control_plane import control_plane, until
 from benchmarks.kube_scheduler import binding_rate
 from benchmarks.report import note, print_table, write_json
@@ -39,7 +42,11 @@ async def claim_rate(nodes: int, claims: int, members: int) -> float:
         await asyncio.sleep(1)
         before, start = plane.cpu_seconds(), time.monotonic()
         await control.ask("Deploy", request)
-        seconds = await until(lambda: plane.claims >= claims, 300, "placing") - start
+        async with asyncio.timeout(300):
+            while (it := await control.ask("Describe", pb.DescribeRequest())).claims_tried - it.claims_lost < claims:
+                await asyncio.sleep(0.03)
+        seconds = time.monotonic() - start
+        await until(lambda: plane.claims >= claims, 300, "telling the nodes")
         used = {part: f"{1e6 * (now - before[part]) / claims:.0f}" for part, now in plane.cpu_seconds().items()}
         stored = (await plane.etcd().first("/astraray/claims/", 1))[1]
         if stored != claims:
@@ -73,7 +80,7 @@ async def race(nodes: int) -> tuple[float, int, float]:
 
 
 async def etcd_rate(claims: int) -> float:
-    """A claim's two compares and four puts of its size, made beforehand, in the same nested batches, with no watcher."""
+    """A claim's two compares and four puts, made beforehand, in the same nested batches, with no watcher."""
     async with control_plane() as plane:
         await plane.start_server()  # which waits for etcd
         client, batches = plane.etcd(), [etcd.Batch()]
@@ -132,5 +139,9 @@ if __name__ == "__main__":
     parser.add_argument("--large", type=int, default=100_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
+    options = parser.parse_args()
+    for package, program in [("etcd", "etcd"), *[("kubernetes-server", "kube-scheduler")] * options.peer]:
+        fetch_program(package, program, folders.cache())
+    network.seal()
     gc.set_threshold(50_000, 20, 100)
-    uvloop.run(main(parser.parse_args()))
+    uvloop.run(main(options))

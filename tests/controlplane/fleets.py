@@ -79,7 +79,7 @@ class Fleet:
             draft.add(step)
             self.revision = next(self._revisions)
             for ref, entity in draft.after.items():
-                state.set(*ref, numbered(entity, self.revision), self.revision)
+                state.set(*ref, numbered(entity, draft.before[ref][1] + 1), self.revision)
             self.log += step
         assert not list(broken_invariants(self.world))
 

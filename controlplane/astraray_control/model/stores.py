@@ -18,6 +18,7 @@ from astraray_control.model.fleet import DEFAULT_POOL, Origin, Owner, Pool, Seat
 from astraray_control.model.nodes import Node
 from astraray_control.model.throttles import Throttle
 from astraray_control.store.state import Event, State
+from astraray_proto.internal_pb2 import Assignment
 
 ORIGIN = "root"
 POOL_ORIGIN = "origin"
@@ -37,7 +38,8 @@ class Blueprint(NamedTuple):
     version: Version
     shape: str
     manifest: Manifest
-    encoded: bytes
+    assignment: bytes
+    """What the assignments of all its claims have in common, serialised."""
 
 
 class World:
@@ -78,9 +80,20 @@ class World:
             del self._blueprints[old.app, old.number]
         if new:
             self._blueprints[new.app, new.number] = {
-                shape: Blueprint(new, shape, manifest, msgspec.json.encode(manifest))
+                shape: Blueprint(new, shape, manifest, _common_assignment(new, shape, manifest))
                 for shape, manifest in new.manifest.variants().items()
             }
+
+
+def _common_assignment(version: Version, shape: str, manifest: Manifest) -> bytes:
+    return Assignment(
+        app=version.app,
+        version=version.number,
+        manifest=msgspec.json.encode(manifest),
+        code=version.code,
+        runtime=version.runtimes[shape].artifact,
+        models={name: model.artifact for name, model in version.models.items()},
+    ).SerializeToString()
 
 
 def _concrete(base: type[Event]) -> Iterator[type[Event]]:

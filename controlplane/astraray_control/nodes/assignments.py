@@ -13,30 +13,22 @@ from astraray_proto.internal_pb2 import Assignment, Wanted
 
 def assign(wanted: Wanted, world: World, node: Node, secret_of: Callable[[str], bytes]) -> None:
     """Fill in a node's assignments. The world must know their versions."""
+    claims, clusters = world.pool[Claim], world.pool[Cluster]
     for id, share in node.claimed.items():
-        claim = world.pool[Claim][id]
-        cluster = world.pool[Cluster][claim.cluster]
+        claim = claims[id]
+        cluster = clusters[claim.cluster]
         blueprint = world.blueprints(cluster.app, cluster.version)[cluster.shape]
-        version = blueprint.version
-        assignment = wanted.assignments.add(
-            claim=id,
-            app=claim.app,
-            version=version.number,
-            cluster=cluster.id,
-            group=claim.role,
-            manifest=blueprint.encoded,
-            code=version.code,
-            runtime=version.runtimes[cluster.shape].artifact,
-            secret=secret_of(cluster.id),
-            stop=claim.stopping,
-            gpus=share.devices,
-        )
-        for name, model in version.models.items():
-            assignment.models[name] = model.artifact
+        assignment = wanted.assignments.add()
+        assignment.MergeFromString(blueprint.assignment)
+        assignment.claim, assignment.cluster, assignment.group = id, cluster.id, claim.role
+        assignment.secret, assignment.stop = secret_of(cluster.id), claim.stopping
+        if share.devices:
+            assignment.gpus.extend(share.devices)
         if claim.role == HEAD:
             _describe_cluster(assignment, world, cluster, blueprint)
         else:
-            assignment.head.node, assignment.head.address = cluster.node, cluster.address
+            head = assignment.head
+            head.node, head.address = cluster.node, cluster.address
 
 
 def _describe_cluster(assignment: Assignment, world: World, cluster: Cluster, blueprint: Blueprint) -> None:

@@ -33,6 +33,7 @@ from astraray_proto.internal_pb2 import Machine, RelayedReports, RelayedWanted, 
 
 log = logging.getLogger(__name__)
 _NODES_AT_ONCE = 1000
+_PAUSE_PER_CLAIM = 1e-4
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -85,9 +86,11 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
         async with self._stream(reports, self._hear_many) as stream:
             while True:
                 message = RelayedWanted()
-                if await self._next_wanted(stream, message.nodes.get_or_create):
+                if made := await self._next_wanted(stream, message.nodes.get_or_create):
                     self._stamped(message.common)
                     yield message
+                    # Each change sends a node's whole set, so in a burst it pays to let some changes gather.
+                    await asyncio.sleep(_PAUSE_PER_CLAIM * sum(len(wanted.assignments) for _, wanted in made))
 
     @contextlib.asynccontextmanager
     async def _stream(

@@ -143,7 +143,7 @@ class _Sharing:
         lacking = {pool: max(clusters[pool] - it.new, 0) for pool, it in seen.items()}
         most = {pool: it.new + it.old for pool, it in seen.items()}
         for pool, it in seen.items():
-            if not it.stuck:
+            if self._app.allotted and not it.stuck:
                 most[pool] = max(most[pool], min(self._had[pool].most, most[pool] + lacking[pool]))
         room = {pool: seen[pool].new + seen[pool].old + lacking[pool] - most[pool] for pool in self._up}
         roomy = {pool: more for pool, more in room.items() if seen[pool].cheap_room or seen[pool].stable_room}

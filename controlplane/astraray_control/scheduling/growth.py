@@ -1,7 +1,6 @@
 """New claims: workers that clusters lack, new clusters, and clusters that move between cheap and stable nodes."""
 
 import itertools
-from collections import Counter
 from collections.abc import Collection
 from functools import cached_property
 from random import Random
@@ -52,7 +51,7 @@ class Growth:
         # Until a move is complete, its two clusters count as the one that will stay.
         stable = scene.count(True, tiers=["stable"]) - sum(old.tier == "stable" for _, old in scene.moves)
         for _ in range(missing):
-            if self._claims >= CLAIMS_IN_A_PLAN:
+            if self._claims >= CLAIMS_IN_A_PLAN or self._placer.worn:
                 return
             tier = self._add("stable first" if stable < allotment.stable else "cheap first")
             if tier is None:
@@ -171,5 +170,5 @@ class Growth:
 
 
 def _tier(spots: list[Spot]) -> Tier:
-    stable = Counter(spot.node.machine.stable for spot in spots)
-    return "mixed" if len(stable) > 1 else "stable" if stable[True] else "cheap"
+    stable = {spot.node.machine.stable for spot in spots}
+    return "mixed" if len(stable) > 1 else "stable" if True in stable else "cheap"

@@ -7,7 +7,7 @@ none is needed. Within a tier a few are drawn at random, and the best of those w
 import bisect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Literal, NamedTuple
@@ -20,9 +20,11 @@ from astraray_control.model.nodes import Node, ShareTaken
 Policy = Literal["cheap only", "cheap first", "stable first", "stable only"]
 _FEW = 32
 """Up to this many nodes are all compared. So many are also drawn for an app that is small."""
-_DRAWN = 3
+_DRAWN = 2
+_REDRAWS = 8
 _SMALL_APP = 256
 _SLICED_FROM = 256
+_NO_LABELS: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,10 +85,36 @@ class _Tier:
         self.sweep: Iterator[str] | None = None
         self.found: list[str] = []
 
-    def draw(self, rng: Random) -> str:
-        at = int(rng.random() * self.size)
-        index = bisect.bisect(self.ends, at)
-        return self.lists[index][at - self.ends[index]]
+    def draw(self, count: int, rng: Random, taken: Collection[str] = ()) -> list[str]:
+        """Those that are `taken` are returned only if a few more tries find no other."""
+        drawn = []
+        for _ in range(count + _REDRAWS):
+            at = int(rng.random() * self.size)
+            index = bisect.bisect(self.ends, at)
+            if (name := self.lists[index][at - self.ends[index]]) not in taken:
+                drawn.append(name)
+                if len(drawn) == count:
+                    break
+        return drawn or [name]
+
+
+class _Trial:
+    """One cluster's members, while it is not yet sure that all of them fit."""
+
+    def __init__(self, beside: Sequence[Node], pack: bool) -> None:
+        self.pack = pack
+        self.nodes: dict[str, Node] = {}
+        """As they would be."""
+        self.earlier = dict(Counter(node.name for node in beside)) if beside else {}
+        self.mates = dict(self.earlier)
+        self.zone = beside[0].machine.label("zone") if beside else None
+
+    def take(self, spot: Spot) -> None:
+        node = spot.node
+        self.nodes[node.name] = spot.taken.apply(node)
+        self.mates[node.name] = self.mates.get(node.name, 0) + 1
+        if self.zone is None:
+            self.zone = node.machine.label("zone")
 
 
 class Placer:
@@ -108,7 +136,10 @@ class Placer:
         self._added: Counter[str] = Counter()
         self._domains: Counter[tuple[int, str, str | None]] = Counter()
         self._tiers: dict[tuple[Need, Policy, str | None], list[_Tier]] = {}
+        self._orders: dict[tuple[Need, ...], list[int]] = {}
         self._crowded: set[tuple[tuple[Need, ...], Policy, str]] = set()
+        self.worn = False
+        """It has begun to give out nodes twice. Such steps wait for each other, so a new plan would be quicker."""
         self.stuck: Need | None = None
         """What found no room last."""
 
@@ -117,7 +148,8 @@ class Placer:
     ) -> list[Spot] | None:
         """Return a spot for each claim, all in one network, or None. `beside` are the nodes of its other members."""
         needs = tuple(need for _, need in claims)
-        order = sorted(range(len(needs)), key=lambda at: _bulk(needs[at].share), reverse=True)
+        if not (order := self._orders.get(needs)):
+            order = self._orders[needs] = sorted(range(len(needs)), key=lambda at: _bulk(needs[at].share), reverse=True)
         networks: list[str | None] = [beside[0].machine.label("network") if beside else None]
         for network in networks:
             for pack in (False, True) if len(needs) > 1 else (False,):
@@ -139,104 +171,98 @@ class Placer:
         beside: Sequence[Node],
         pack: bool,
     ) -> list[Spot] | None:
-        trial: dict[str, Node] = {}
-        earlier = Counter(node.name for node in beside)
-        own: Counter[str] = Counter()
+        trial = _Trial(beside, pack)
         spots: dict[int, Spot] = {}
-        first = beside[0] if beside else None
         for at in order:
             id, need = claims[at]
-            node = self._choose(need, self._tiers_for(need, policy, network), trial, earlier, own, first, pack)
-            if node is None:
+            node = self._choose(need, self._tiers_for(need, policy, network), trial)
+            # A cluster that serves does not move to a node that is avoided.
+            if node is None or (policy.endswith("only") and node.avoided_until > self._lean.now):
                 self.stuck = need
                 return None
-            spots[at] = spot = Spot(node, ShareTaken(id, node.share_for(need.share), node.machine.boot, need.runtime))
-            trial[node.name] = spot.taken.apply(node)
-            own[node.name] += 1
-            first, network = first or node, node.machine.label("network")
-        self._taken |= trial
-        self._added.update(own)
+            spots[at] = Spot(node, ShareTaken(id, node.share_for(need.share), node.machine.boot, need.runtime))
+            trial.take(spots[at])
+            network = network if network is not None else node.machine.label("network")
+        self.worn |= self._draws == _DRAWN and self._size > _FEW and not self._taken.keys().isdisjoint(trial.nodes)
+        self._taken |= trial.nodes
+        self._added.update(spot.node.name for spot in spots.values())
         if not beside and (head := spots[0].node.machine).labels:
             zone = head.label("zone")
             self._domains.update([(self._lean.version, zone, None), (self._lean.version, zone, head.label("rack"))])
         return [spots[at] for at in range(len(claims))]
 
-    def _choose(
-        self,
-        need: Need,
-        tiers: list[_Tier],
-        trial: Mapping[str, Node],
-        earlier: Mapping[str, int],
-        own: Mapping[str, int],
-        first: Node | None,
-        pack: bool,
-    ) -> Node | None:
-        lean, nodes, taken, added, share = self._lean, self._nodes, self._taken, self._added, need.share
-
-        def fitting(names: Sequence[str]) -> list[Node]:
-            found = (trial.get(name) or taken.get(name) or nodes[name] for name in names if name not in lean.silent)
-            return [node for node in found if node.free.covers(share)]
-
-        def rank(node: Node) -> tuple[object, ...]:
-            name, free = node.name, node.free
-            bad = name == lean.shunned or (node.strikes > 1 and node.avoided_until > lean.now)
-            if pack:
-                return bad, free.gpus, free.cpus, free.memory
-            before = earlier.get(name, 0)
-            others = lean.on_node.get(name, 0) + added.get(name, 0) - before
-            crowd = self._crowd(node, first) if node.machine.labels else (0, 0)
-            mates = self._apart * (before + own.get(name, 0))
-            return bad, crowd, others, mates, need.runtime not in node.runtimes, free.gpus, -free.cpus
-
+    def _choose(self, need: Need, tiers: list[_Tier], trial: _Trial) -> Node | None:
+        """A node that is avoided is taken only if no tier has another."""
         fallback = None
         for tier in tiers:
             if tier.size <= _FEW:
                 tier.found = tier.found or self._rng.sample([*itertools.chain(*tier.lists)], tier.size)
-                found = fitting(tier.found)
+                found = self._fitting(tier.found, need, trial)
+            elif tier.sweep is None:
+                found = self._fitting(self._candidates(tier, need, trial), need, trial)
+                if not found or (found[0].strikes and all(node.strikes for node in found)):
+                    found += self._fitting(tier.draw(_FEW, self._rng), need, trial)
+                found = found or self._sweep(tier, need, trial)
             else:
-                found = fitting(self._candidates(tier, need, own)) if tier.sweep is None else []
-                if all(node.strikes > 1 for node in found):
-                    found += fitting([tier.draw(self._rng) for _ in range(_FEW * (tier.sweep is None))])
-                if not found:
-                    found = self._sweep(tier, fitting)
+                found = self._sweep(tier, need, trial)
             if found:
-                best = min(found, key=rank)
-                if not (best.strikes > 1 and best.avoided_until > lean.now):
+                ranks = [self._rank(node, need, trial) for node in found]
+                best = found[ranks.index(min(ranks))]
+                if not best.strikes or best.avoided_until <= self._lean.now:
                     return best
                 fallback = fallback or best
         return fallback
 
-    def _candidates(self, tier: _Tier, need: Need, own: Collection[str]) -> list[str]:
-        rng, names = self._rng, [tier.draw(self._rng) for _ in range(self._draws)]
-        hints = [*own] if self._apart < 0 else []
+    def _fitting(self, names: Iterable[str], need: Need, trial: _Trial) -> list[Node]:
+        found = []
+        for name in names:
+            node = trial.nodes.get(name) or self._taken.get(name) or self._nodes[name]
+            if node.free.covers(need.share) and name not in self._lean.silent:
+                found.append(node)
+        return found
+
+    def _rank(self, node: Node, need: Need, trial: _Trial) -> tuple[object, ...]:
+        lean, name, free = self._lean, node.name, node.free
+        bad = name == lean.shunned or (node.strikes > 1 and node.avoided_until > lean.now)
+        if trial.pack:
+            return bad, free.gpus, free.cpus, free.memory
+        # A cluster goes where the app has the fewest, and its other members stay in its zone.
+        labels = node.machine.labels or _NO_LABELS
+        zone = labels.get("zone", "")
+        if trial.zone is not None:
+            in_zone, in_rack = int(zone != trial.zone), 0
+        else:
+            whole, rack = (lean.version, zone, None), (lean.version, zone, labels.get("rack", ""))
+            in_zone = lean.domains.get(whole, 0) + self._domains.get(whole, 0)
+            in_rack = lean.domains.get(rack, 0) + self._domains.get(rack, 0)
+        others = lean.on_node.get(name, 0) + self._added.get(name, 0) - trial.earlier.get(name, 0)
+        mates = self._apart * trial.mates.get(name, 0)
+        return bad, in_zone, in_rack, others, mates, need.runtime not in node.runtimes, free.gpus, -free.cpus
+
+    def _candidates(self, tier: _Tier, need: Need, trial: _Trial) -> list[str]:
+        rng, draws = self._rng, self._draws
+        names = tier.draw(draws, rng, self._taken if draws == _DRAWN else ())
+        hints = list(trial.mates) if self._apart < 0 and draws == _FEW else []
         # Where most nodes hold the runtime, the ordinary draws find them.
-        if (warm := self._vacancies.warm.get(need.runtime)) and len(warm) < tier.size / 2:
-            hints += [warm.items[int(rng.random() * len(warm))] for _ in range(min(self._draws // 2, 2 * len(warm)))]
+        if (warm := self._vacancies.warm.get(need.runtime)) and 2 * len(warm.items) < tier.size:
+            drawn = rng.choices(warm.items, k=draws // 2)
+            hints += [name for name in drawn if name not in self._lean.on_node]
         for name in hints:
             if shelf_of(node := self._nodes[name]) in tier.shelves and matches(node, need.selector):
                 names.append(name)
         return names
 
-    def _sweep(self, tier: _Tier, fitting: Callable[[Sequence[str]], list[Node]]) -> list[Node]:
+    def _sweep(self, tier: _Tier, need: Need, trial: _Trial) -> list[Node]:
         """Drawing has stopped finding room, so go through the tier. It had room everywhere when the plan began."""
         tier.sweep = tier.sweep or itertools.chain(*tier.lists)
-        found = fitting(tier.found)
+        found = self._fitting(tier.found, need, trial)
         while len(found) < _DRAWN and (more := list(itertools.islice(tier.sweep, _DRAWN))):
-            found += fitting(more)
+            found += self._fitting(more, need, trial)
         tier.found = [node.name for node in found]
         return found
 
-    def _crowd(self, node: Node, first: Node | None) -> tuple[int, int]:
-        """A cluster goes where the app has the fewest, and its other members stay near."""
-        zone, rack = node.machine.label("zone"), node.machine.label("rack")
-        if first:
-            return zone != first.machine.label("zone"), 0
-        keys = (self._lean.version, zone, None), (self._lean.version, zone, rack)
-        in_zone, in_rack = (self._lean.domains.get(key, 0) + self._domains.get(key, 0) for key in keys)
-        return in_zone, in_rack
-
     def _tiers_for(self, need: Need, policy: Policy, network: str | None) -> list[_Tier]:
-        if (need, policy, network) not in self._tiers:
+        if (tiers := self._tiers.get((need, policy, network))) is None:
             mine, servers = self._lean.turf if self._size >= _SLICED_FROM else (0, 1)
             ranked: dict[tuple[bool, float, bool, bool], dict[Shelf, Bag]] = defaultdict(dict)
             for shelf, bag in self._vacancies.shelves(need.selector).items():
@@ -246,8 +272,8 @@ class Placer:
                         speed = need.shape.speed_on(shelf.gpu_type, shelf.gpu_speed)
                         wasteful = shelf.capacity.gpus > 0 and not need.share.gpus
                         ranked[second, -speed, wasteful, shelf.slice % servers != mine][shelf] = bag
-            self._tiers[need, policy, network] = [_Tier(ranked[rank]) for rank in sorted(ranked)]
-        return self._tiers[need, policy, network]
+            tiers = self._tiers[need, policy, network] = [_Tier(ranked[rank]) for rank in sorted(ranked)]
+        return tiers
 
 
 def _bulk(share: Resources) -> tuple[float, ...]:

@@ -17,7 +17,7 @@ _BATCH_TIMEOUT = 10
 # Nested transactions share etcd's limit of 128 operations by depth, so 16 groups of 16 leave 96 for each.
 _FAN = 16
 BATCH = _FAN * _FAN
-_FULL_BATCH = 2**19  # leaves room for one more within etcd's 1.5 MiB
+_FULL_BATCH = 2**17  # small enough that etcd works on one while we make the next
 _PAGE = 5000
 _MOD = rpc.Compare.MOD
 # A member that is cut off from its leader then says so, instead of keeping a watch silent.
