@@ -246,7 +246,7 @@ class CheckManifestReply(_message.Message):
 
     @_builtins.property
     def builders(self) -> _containers.MessageMap[_builtins.str, Global___Route]:
-        """For each of those that is not the client's, a node that builds runtimes for it, if there is one."""
+        """For each of those platforms that is not the client's, a node that builds runtimes for it, if there is one."""
 
     def __init__(
         self,
