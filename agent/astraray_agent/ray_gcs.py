@@ -22,7 +22,8 @@ async def unregister(address: str, cluster_id: str, node_id: str, keys: Path, tl
     else:
         channel = grpc.aio.insecure_channel(address, _OPTIONS)
     async with channel:
+        call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_METHOD)
         try:
-            await channel.unary_unary(_METHOD)(request, metadata=metadata, timeout=2)
+            await call(request, metadata=metadata, timeout=2)
         except grpc.aio.AioRpcError as failure:
             log.warning("Ray did not hear that a worker is lost: %s", failure.details())

@@ -146,6 +146,12 @@ def test_map_reports_a_line_that_is_no_json_and_goes_on(shared, probe):
     assert "line 3" in second["error"]["message"]
 
 
+def test_values_are_utf8_in_every_locale(shared, probe):
+    plain = {"env": {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}, "input": '{"echo": "Zoë"}'}
+    for command in (("map", "probe", "--inputs", "-"), ("call", "probe", "--data", plain["input"])):
+        assert '"Zoë"' in shared.cli(*command, **plain).stdout
+
+
 def test_a_terminal_shows_progress_by_stage_and_gets_its_cursor_back(fleet, probe, tmp_path):
     shown = on_a_terminal(fleet, "deploy", write_app(tmp_path / "echo", ECHO))
     last = re.sub(r"\x1b\[[\d;?]*\w", "", shown.rpartition("\x1b[2K")[2])

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
@@ -53,6 +54,26 @@ def test_with_the_control_plane_down_apps_serve_and_afterwards_nothing_is_restar
         local.up()
         assert local.gateway.post("probe").status == 200
     assert_nothing_was_restarted(local, traffic)
+
+
+def test_a_gateway_and_an_agent_finish_their_requests_on_sigterm_with_no_server(daemons, probe):
+    server = daemons.join(daemons.server())
+    leaving = [daemons.agent("node").ready(), daemons.start_gateway().ready()]
+    probe.deploy(daemons, retries=0)
+    until(lambda: daemons.gateway.post("probe").status == 200)
+    server.process.terminate()
+    assert server.process.wait(60) == 0
+    with ThreadPoolExecutor(1) as pool:
+        long = pool.submit(daemons.gateway.post, "probe", {"hold": "long"})
+        probe.entered("long")
+        for daemon in leaving:
+            daemon.process.terminate()
+        until(lambda: not daemons.gateway.answers() and "draining" in leaving[0].log.read_text())
+        probe.open("long")
+        assert long.result().status == 200
+    assert [daemon.process.wait(60) for daemon in leaving] == [0, 0]
+    assert not daemons.processes()
+    server.start().ready()
 
 
 def test_a_server_may_die_during_an_upload_and_during_a_rollout(etcd_endpoints, daemons, probe):

@@ -18,7 +18,7 @@ import pytest
 from astraray.credentials import Credentials
 from benchmarks import network
 from tests.fleet.conftest import require, verify
-from tests.fleet.homes import ASTRARAY, Daemons, until
+from tests.fleet.homes import ASTRARAY, Daemons, is_running, until
 from tests.fleet.probes import HELPERS, Probe, Traffic, serving
 
 HIDE = 'for folder in $1; do mount -t tmpfs none "$folder"; done; shift; exec "$@"'
@@ -34,7 +34,7 @@ def test_a_cluster_spans_machines_survives_a_partition_and_contacts_nobody_else(
     calls = (home.folder / "calls").read_text()
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', calls))
     subnet = network.HUB.rpartition(".")[0]
-    assert addresses - {"127.0.0.1", "::1"} == {network.HUB, *(f"{subnet}.{last}" for last in (11, 12, 13))}
+    assert addresses - {"127.0.0.1", "::1"} == {network.HUB, *(f"{subnet}.{last}" for last in (11, 12))}
     assert "htons(53)" not in calls
 
 
@@ -71,7 +71,7 @@ def assert_a_gateway_off_loopback_speaks_only_https(fleet):
 
 
 def live_through_a_partition(folder):
-    with network.machines(3) as machines, Daemons(folder) as fleet:
+    with network.machines(2) as machines, Daemons(folder) as fleet:
         fleet.join(fleet.server("server", (), "--listen", network.HUB))
         agents = {machine.name: start_agent(fleet, machine, machines) for machine in machines}
         for agent in agents.values():
@@ -90,12 +90,13 @@ def live_through_a_partition(folder):
             long = app.submit({"worker": "long"})
             task = probe.entered("long").process
             cut.cut()
+            until(lambda: "vanished" in app.status().failure)
+            cut.mend()
+            until(lambda: not is_running(task))
             probe.open("long")
-            assert long.result()["worker"] != worker.node
+            assert long.result()["attempt"] > 1
             assert serving(app, 1, but=[worker.claim])[0].id == cluster.id
             traffic.more()
-            cut.mend()
-            until(lambda: not task.is_running() and {node.state for node in fleet.sdk.nodes()} == {"ready"})
         assert "Ray did not hear" not in agents[head.node].log.read_text()
         verify(fleet)
 

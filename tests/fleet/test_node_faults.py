@@ -7,11 +7,27 @@ import pytest
 
 import astraray
 from tests.fleet.homes import family, frozen, is_running, kill, until
-from tests.fleet.probes import HELPERS, Traffic, serving
+from tests.fleet.probes import HELPERS, Traffic, serving, write_app
 
 TWO = {"scale": {"clusters": 2}, "concurrency": 4}
 APART = {"head": {"cpus": 5}, "workers": {"helpers": HELPERS["helpers"] | {"cpus": 5}}, "concurrency": 4}
 """No node of the shared fleet has room for both this head and its worker."""
+MODEL = """
+import os, ray
+
+@ray.remote(resources={"helper": 1})
+class Model:
+    def where(self):
+        return os.environ["ASTRARAY_NODE"]
+
+class main:
+    def __init__(self):
+        self.model = Model.remote()
+        ray.get(self.model.where.remote())
+
+    def __call__(self, order):
+        return order | {"worker": ray.get(self.model.where.remote())}
+"""
 
 
 def state_of(fleet, name):
@@ -158,6 +174,16 @@ def test_a_lost_worker_is_replaced_in_the_same_cluster(fleet, probe, number):
             assert serving(app, 1, but=[worker.claim])[0].id == cluster.id
             assert {reply["pid"] == host for reply in traffic.more()} == {number == signal.SIGKILL}
         until(lambda: not any(map(is_running, processes[1:])))
+
+
+def test_an_app_whose_actor_was_on_a_lost_worker_is_loaded_again_in_the_same_cluster(fleet, tmp_path):
+    app = fleet.sdk.deploy(write_app(tmp_path / "model", MODEL, **APART), check=False)
+    [cluster] = serving(app, 1)
+    with Traffic(app.call) as traffic:
+        kill(family(fleet.pids[cluster.members[1].node]))
+        fleet.up()
+        assert serving(app, 1, but=[cluster.members[1].claim])[0].id == cluster.id
+        assert traffic.more()[-1]["worker"] == app.status().clusters[0].members[1].node
 
 
 @pytest.mark.parametrize("keepers_too", [False, True])

@@ -70,6 +70,15 @@ def test_a_poison_request_fails_with_its_reason_and_harms_no_other(fleet, probe)
     assert app.call()["attempt"] == 1
 
 
+def test_a_host_that_every_request_crashes_backs_off_and_says_so(fleet, probe):
+    app = probe.deploy(fleet, retries=100)
+    poison = app.submit({"crash": 7})
+    until(lambda: "backing off" in app.status().clusters[0].members[0].detail)
+    poison.cancel()
+    assert "exited with status 7" in fleet.cli("status", "probe").stdout
+    assert app.call()
+
+
 def test_an_app_that_crashes_in_a_loop_backs_off_says_why_and_recovers(fleet, probe):
     app = probe.deploy(fleet)
     (probe.desk / "broken").touch()

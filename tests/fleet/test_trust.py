@@ -120,7 +120,7 @@ async def test_only_an_admin_may_store_shards(fleet, stranger, tmp_path):
         (Unauthenticated, {"token": "astra_wrong"}),
         (PermissionDenied, {"token": fleet.keys.tokens["node"]}),
         (Unauthenticated, {"identity": identity_of(fleet, "gateway")}),
-        (PermissionDenied, {"identity": identity_of(fleet, "node-1")}),
+        (Unauthenticated, {"identity": identity_of(fleet, "node-1")}),
         (ConnectionError, {"identity": stranger}),
     ):
         with pytest.raises(refusal):

@@ -1,6 +1,7 @@
 """The `astraray` command. Commands import what they need as they run, which keeps `--help` quick."""
 
 import contextlib
+import io
 import os
 import resource
 import signal
@@ -42,6 +43,8 @@ def main() -> NoReturn:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # JSON is UTF-8 in every locale
     status = 1
     try:
         status = _run()

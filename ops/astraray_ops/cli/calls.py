@@ -1,6 +1,7 @@
 """Commands that send requests."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -20,7 +21,7 @@ def _value(data: str | None) -> Any:
     from astraray.values import from_json
 
     try:
-        return None if data is None else from_json(data)
+        return None if data is None else from_json(os.fsencode(data))
     except InvalidInput as error:
         raise InvalidInput(f"--data is {error}. A string needs its own quotes: --data '\"text\"'") from None
 
