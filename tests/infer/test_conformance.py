@@ -28,7 +28,7 @@ CELLS = [
         Cell(name, device, suffix)
         for name, engine in registry.engines().items()
         for device in engine.devices
-        for suffix in FORMATS.get(name, [".onnx"])
+        for suffix in FORMATS.get(name, [".onnx"] * (".onnx" in engine.suffixes))
     ),
     Cell("tensorrt", "cuda", ".onnx", stand_in=True),
     Cell("acme", "cpu", ".acme"),
@@ -103,6 +103,7 @@ def test_a_later_run_leaves_earlier_results_and_the_inputs_as_they_were(model):
 
 def test_arrays_may_be_strided_reversed_or_read_only_and_in_any_order(model):
     given = inputs(4, 6)
+    given["count"] = given["count"].astype(np.longlong)
     given = {"count": given["count"][::-1], "pixels": np.asfortranarray(given["pixels"]), "ids": given["ids"][:, ::2]}
     assert_right(model.run(given), given, within=5e-2)
     frozen = {name: np.frombuffer(one.tobytes(), one.dtype).reshape(one.shape) for name, one in given.items()}

@@ -87,6 +87,8 @@ def _fault(inputs: Mapping[str, Tensor], given: object) -> str:
 
 def shareable(array: NDArray[Any]) -> NDArray[Any]:
     """Return an array whose memory an engine can use as it is. Those from Ray's object store are read-only."""
+    if array.dtype.char in "qQ":  # C's long long equals int64, but OpenVINO does not know it
+        array = array.view(array.dtype.str)
     return array if array.flags.carray else array.copy()
 
 

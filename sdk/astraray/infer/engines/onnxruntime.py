@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -59,7 +61,8 @@ class OnnxRuntime(Engine):
         if setup.index and "{index}" not in provider.options.values():
             raise CannotRun(f"there is only one {setup.device} device")
         if setup.device == "cuda" and hasattr(ort, "preload_dlls"):
-            ort.preload_dlls()  # finds CUDA and cuDNN where pip puts them
+            with contextlib.redirect_stdout(sys.stderr):
+                ort.preload_dlls()  # finds CUDA and cuDNN where pip puts them
         settings = {key: value.format(index=setup.index) for key, value in provider.options.items()}
         settings |= {} if setup.reduced else provider.full
         options = ort.SessionOptions()

@@ -69,6 +69,8 @@ def _config(setup: Setup) -> dict[str, object]:
     if setup.device == "cpu":
         # Pinning would put every process of the machine on the same first cores.
         config |= {"INFERENCE_NUM_THREADS": setup.threads, "NUM_STREAMS": "1", "ENABLE_CPU_PINNING": False}
+        # It keeps kernels for every shape that it meets. The default of 5,000 came to 600 MiB for one OCR model.
+        config["CPU_RUNTIME_CACHE_CAPACITY"] = "1000"
     if not setup.reduced:
         if setup.device == "intel-npu":
             raise CannotRun('an NPU computes in float16; precision="reduced" allows that')

@@ -94,7 +94,7 @@ class _Runner:
             side[name] = _tensor(trt, engine.get_tensor_dtype(name), engine.get_tensor_shape(name))
         self._stream = _cuda("cudaStreamCreate")
         self._buffers: dict[str, tuple[int, int]] = {}
-        weakref.finalize(self, _free, self._stream, self._buffers).atexit = False
+        weakref.finalize(self, _free, _runtime(), self._stream, self._buffers).atexit = False
 
     def run(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
         kinds = _runtime().cudaMemcpyKind
@@ -133,10 +133,10 @@ class _Runner:
             _cuda("cudaMemcpyAsync", target, source, array.nbytes, kind, self._stream)
 
 
-def _free(stream: Any, buffers: dict[str, tuple[int, int]]) -> None:
+def _free(cuda: Any, stream: Any, buffers: dict[str, tuple[int, int]]) -> None:
     for address, _ in buffers.values():
-        _runtime().cudaFree(address)
-    _runtime().cudaStreamDestroy(stream)
+        cuda.cudaFree(address)
+    cuda.cudaStreamDestroy(stream)
 
 
 def _runtime() -> Any:
