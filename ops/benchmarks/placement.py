@@ -1,9 +1,9 @@
 """How fast claims are placed, beside kube-scheduler and beside bare etcd transactions.
 
 The clock runs from just before the deploy request until the server has committed the last claim, which etcd and the
-nodes then confirm. Nodes are simulated, in this process, and like the peer's they start nothing. Each claim is 1 CPU and 1 GiB, on
-nodes of 16 CPUs. The headline app has clusters of a head and nine workers; one of lone heads is reported too, since
-each of its claims also makes a cluster.
+nodes then confirm. Nodes are simulated, in this process, and like the peer's they start nothing. Each claim is 1 CPU
+and 1 GiB, on nodes of 16 CPUs. The headline app has clusters of a head and nine workers; one of lone heads is reported
+too, since each of its claims also makes a cluster.
 
 kube-scheduler does more for a pod than we do for a claim: admission, defaulting, and a pod's far larger record.
 """
