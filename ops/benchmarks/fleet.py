@@ -87,7 +87,7 @@ async def relayed(nodes: int, seconds: float) -> dict[str, float]:
         note(f"a server was killed: {false_losses} losses")
 
         holders = {name for relay in plane.relays for name in relay.claims}
-        start = time.monotonic()
+        start, before = time.monotonic(), plane.cpu_seconds()
         for relay in plane.relays:
             relay.evict(holders)
 
@@ -95,6 +95,7 @@ async def relayed(nodes: int, seconds: float) -> dict[str, float]:
             return sum(len(relay.claims.keys() - relay.draining) for relay in plane.relays) >= len(holders)
 
         replace_s = await until(replaced, 300, "replacing", 0.05) - start
+        note(f"CPU seconds to replace them: { {k: round(it - before[k], 1) for k, it in plane.cpu_seconds().items()} }")
         await settle()
         return {
             "nodes": nodes,

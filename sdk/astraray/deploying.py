@@ -172,7 +172,7 @@ def _why_replaced(status: AppStatus, version: int) -> str:
 
 def _step(status: AppStatus) -> Step:
     ours = [cluster for cluster in status.clusters if cluster.version == status.version and cluster.state != "draining"]
-    ready = status.ready if status.settled else sum(cluster.state == "ready" for cluster in ours)
+    ready = status.ready if status.state == "serving" else sum(cluster.state == "ready" for cluster in ours)
     doing = [member.detail for cluster in ours for member in cluster.members if member.state == "starting"]
     news = f"waiting: {status.waiting}" if status.waiting else next(filter(None, doing), "")
     message = f"version {status.version}: {ready} of {status.wanted} clusters ready" + (f"; {news}" if news else "")

@@ -148,3 +148,21 @@ async def test_mistakes_with_pools_and_relays_are_refused_with_their_cause():
         with pytest.raises(grpc.aio.AioRpcError, match="the role 'node' may not call"):
             await NodesStub(channels.current).Relay(iter([RelayedReports()])).read()
         await channels.close()
+
+
+async def test_a_pool_with_its_own_etcd_replaces_what_is_evicted_while_the_root_is_down():
+    async with control_plane() as plane:
+        server = await plane.start_server("--pool=own", f"--pool-etcd={await plane.start_etcd()}")
+        [relay] = await plane.add_nodes(3, 1, "own")
+        await deploy(plane, server, "")
+        routed = routed_pools(plane, server)
+        await until(routed)
+        [before] = relay.claims
+
+        os.kill(plane.etcds[0].pid, signal.SIGKILL)
+        relay.evict([before])
+        await until(lambda: relay.claims and before not in relay.claims)
+        app = (await plane.fleet(server)).app("app")
+        status = await eventually(app.status, lambda it: it.settled)
+        assert [cluster.members[0].node for cluster in status.clusters] == list(relay.claims)
+        await until(lambda: routed() == ["own"])

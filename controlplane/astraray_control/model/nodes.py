@@ -1,9 +1,10 @@
 """Nodes, in a pool's store. A node's key carries what is claimed on it, which is why none can be overbooked."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from astraray.manifest import Resources
 from astraray_control.model.apps import app_topic
@@ -12,6 +13,9 @@ from astraray_control.store.state import Conflict, Entity, Event
 _KEPT_RUNTIMES = 8
 _STRIKES_FADE = 600
 _LONGEST_AVOIDANCE = 3600
+# Each returns the first of the equal values that it was given. Most nodes have most things in common.
+_common = lru_cache(4096)(lambda value: value)
+_common_labels = lru_cache(4096)(dict[str, str])
 
 
 def app_of(id: str) -> str:
@@ -107,6 +111,18 @@ class Node(Entity, frozen=True, omit_defaults=True):
         spare = spare_gpus(self.machine, self.claimed)
         fitting = sorted((at for at, room in enumerate(spare) if room >= min(need.gpus, 1)), key=spare.__getitem__)
         return Share(need.cpus, need.memory, need.gpus, tuple(fitting[: max(int(need.gpus), 1)]))
+
+    def share_memory(self, old: "Node | None") -> None:
+        machine = self.machine
+        if old and old.machine == machine:
+            force_setattr(self, "machine", old.machine)
+        else:
+            force_setattr(machine, "platform", _common(machine.platform))
+            force_setattr(machine, "capacity", _common(machine.capacity))
+            if machine.labels:
+                force_setattr(machine, "labels", _common_labels(tuple(machine.labels.items())))
+        force_setattr(self, "server", _common(self.server))
+        force_setattr(self, "free", _common(self.free))
 
     def topics(self) -> list[str]:
         return [app_topic(app_of(claim)) for claim in self.claimed] if self.lost or self.draining else []

@@ -126,6 +126,8 @@ class Mirror:
                 except (msgspec.DecodeError, UnicodeDecodeError, AstraRayError) as error:
                     log.error("ignoring the unreadable value of %s (%s); run `astraray admin verify`", key, error)
                     return
+                if new:
+                    new.share_memory(state[ref[0]].get(ref[1]))
                 if known := state.set(*ref, new, revision) or new:
                     topics.add(known.kind)
                     topics.update((new or known).topics())

@@ -31,6 +31,9 @@ class Entity(Struct, frozen=True, kw_only=True, gc=False):
         """The app under which `State.of` finds it."""
         return None
 
+    def share_memory(self, old: Any) -> None:
+        """Swap the parts of one that was just decoded for equal ones that are in memory already."""
+
     def topics(self) -> Iterable[str]:
         """Whose watchers a change of it wakes, besides those of its kind."""
         return ()
