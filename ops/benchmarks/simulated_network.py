@@ -93,12 +93,12 @@ class MemoryLink(Link[Any]):
 
     def __init__(self, latency: float, far_end: Callable[["MemoryLink", Frame | None], None]) -> None:
         self._quiet = 0
-        self._inbox: asyncio.Queue[Frame | None] = asyncio.Queue()
+        self._arrived: asyncio.Queue[Frame | None] = asyncio.Queue()
         self.outward = Wire(latency, lambda frame: far_end(self, frame))
-        self.inward = Wire(latency, self._inbox.put_nowait)
+        self.inward = Wire(latency, self._arrived.put_nowait)
 
     async def receive(self, max_body: int = 0) -> Frame:
-        frame = await self._inbox.get()
+        frame = await self._arrived.get()
         if frame is None:
             raise ConnectionError("the connection was closed")
         self._quiet = 0
@@ -116,7 +116,7 @@ class MemoryLink(Link[Any]):
 
     def abort(self) -> None:
         self.close()
-        self._inbox.put_nowait(None)
+        self._arrived.put_nowait(None)
 
     def hold(self, held: bool) -> None:
         self.outward.hold(held)
