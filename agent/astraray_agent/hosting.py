@@ -9,7 +9,7 @@ from typing import Any
 from astraray.errors import ClusterLost, DeployFailed, HostCrashed, Unavailable
 from astraray.links import SILENT_TICKS, TICK, Link
 from astraray.manifest import Manifest
-from astraray.values import MAX_PACKED
+from astraray.values import MAX_PACKED, keep_buffers
 from astraray_agent.host_messages import FROM_HOST, Beat, Done, FromHost, Load, Loaded, LoadFailed, Raised
 from astraray_agent.processes import ProcessTree, describe_exit, log_tail
 from astraray_agent.ray_node import RayNode
@@ -22,6 +22,7 @@ _START_SECONDS = 120
 
 @contextlib.asynccontextmanager
 async def run_host(node: RayNode, log: Path, has_vanished: Callable[[str], bool]) -> AsyncIterator["Host"]:
+    keep_buffers()
     connected: asyncio.Future[Link[FromHost]] = asyncio.get_running_loop().create_future()
     path = node.scratch / "host"
     path.unlink(missing_ok=True)

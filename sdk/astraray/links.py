@@ -34,31 +34,47 @@ M = TypeVar("M")
 
 
 class _Inbox:
-    """Bytes as they arrived. Each is copied once, as it is taken."""
+    """Bytes as they arrived, from which frames are taken with one copy."""
 
     def __init__(self) -> None:
         self.size = 0
-        self._chunks: deque[bytes] = deque()
+        self.chunks: deque[bytes] = deque()
         self._at = 0
+        """How much of the first chunk has been taken."""
 
-    def put(self, chunk: bytes) -> None:
-        self._chunks.append(chunk)
-        self.size += len(chunk)
+    def take_frame(self, max_body: int) -> tuple[bytes, bytes] | None:
+        if self.size < LENGTHS.size:
+            return None
+        chunks, at = self.chunks, self._at
+        while len(chunks[0]) < at + LENGTHS.size:
+            chunks[0], at = chunks.popleft()[at:] + chunks[0], 0
+        first, self._at = chunks[0], at
+        header_size, body_size = LENGTHS.unpack_from(first, at)
+        if header_size > MAX_HEADER or body_size > max_body:
+            raise ConnectionError(f"a frame of {header_size + body_size:,} bytes is over the limit")
+        end = at + LENGTHS.size + header_size + body_size
+        if self.size < end - at:
+            return None
+        self.size -= end - at
+        if end <= len(first):
+            frame = first[at + LENGTHS.size : end - body_size], first[end - body_size : end]
+            self._at = end
+        else:
+            self._at += LENGTHS.size
+            frame = self._gather(header_size), self._gather(body_size)
+        if not self.size:
+            chunks.clear()
+            self._at = 0
+        return frame
 
-    def take(self, size: int) -> bytes:
-        self.size -= size
-        chunks, start, end = self._chunks, self._at, self._at + size
+    def _gather(self, size: int) -> bytes:
         parts = []
-        while chunks and end > len(chunks[0]):
-            end -= len(chunks[0])
-            parts.append(memoryview(chunks.popleft())[start:])
-            start = 0
-        last = chunks[0][start:end] if chunks else b""
-        if chunks and end == len(chunks[0]):
-            chunks.popleft()
-            end = 0
-        self._at = end
-        return b"".join([*parts, last]) if parts else last
+        while self._at + size > len(self.chunks[0]):
+            parts.append(memoryview(self.chunks.popleft())[self._at :])
+            size, self._at = size - len(parts[-1]), 0
+        parts.append(memoryview(self.chunks[0])[self._at : self._at + size])
+        self._at += size
+        return b"".join(parts)
 
 
 class Link(asyncio.Protocol, Generic[M]):
@@ -75,8 +91,6 @@ class Link(asyncio.Protocol, Generic[M]):
         self._quiet = 0
         self._broken = ""
         self._inbox = _Inbox()
-        self._lengths: tuple[int, int] | None = None
-        """Of the frame that is arriving."""
         self._reader: asyncio.Future[None] | None = None
         self._handler: tuple[Callable[[M, bytes], bool | None], int] | None = None
         self._paused = False
@@ -153,25 +167,16 @@ class Link(asyncio.Protocol, Generic[M]):
         self.transport.abort()
 
     def _next_frame(self, max_body: int) -> tuple[M, bytes] | None:
-        inbox = self._inbox
-        if not self._lengths:
-            if inbox.size < LENGTHS.size:
-                return None
-            self._lengths = LENGTHS.unpack(inbox.take(LENGTHS.size))
-        header_size, body_size = self._lengths
-        if header_size > MAX_HEADER or body_size > max_body:
-            raise ConnectionError(f"a frame of {header_size + body_size:,} bytes is over the limit")
-        if inbox.size < header_size + body_size:
+        if not (frame := self._inbox.take_frame(max_body)):
             return None
-        self._lengths = None
         try:
-            return self._decoder.decode(inbox.take(header_size)), inbox.take(body_size)
+            return self._decoder.decode(frame[0]), frame[1]
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ConnectionError(str(error) or type(error).__name__) from None
 
     def _handle_frames(self, handle: Callable[[M, bytes], bool | None], max_body: int) -> bool:
         """Return whether `handle` has had enough."""
-        while frame := self._next_frame(max_body):
+        while self._inbox.size and (frame := self._next_frame(max_body)):
             if handle(*frame):
                 return True
         return False
@@ -210,7 +215,8 @@ class Link(asyncio.Protocol, Generic[M]):
 
     def data_received(self, data: bytes) -> None:
         self._quiet = 0
-        self._inbox.put(data)
+        self._inbox.chunks.append(data)
+        self._inbox.size += len(data)
         if self._reader and not self._reader.done():
             try:
                 if not self._handler or self._handle_frames(*self._handler):

@@ -17,7 +17,17 @@ LIMIT = f"the limit is 100 MiB ({MAX_VALUE:,} bytes)"
 _BIG_INT = 1
 
 
+def keep_buffers() -> None:
+    """Make this process reuse the memory of large values, whose page faults cost more than all their copies.
+
+    glibc gives back every large block, up to the size of the largest that it has seen freed.
+    """
+    bytes(2**23)
+
+
 def pack(value: Any) -> bytes:
+    if type(value) is bytes and 2**16 <= len(value) <= MAX_VALUE:  # msgpack would copy it twice
+        return b"\xc6" + len(value).to_bytes(4, "big") + value
     try:
         packed: bytes = msgpack.packb(value, default=_packable)
     except (TypeError, ValueError, RecursionError) as error:
@@ -27,7 +37,7 @@ def pack(value: Any) -> bytes:
     return packed
 
 
-def unpack(packed: bytes) -> Any:
+def unpack(packed: bytes | memoryview) -> Any:
     try:
         return msgpack.unpackb(packed, strict_map_key=False, ext_hook=lambda _, digits: int(digits))
     except (TypeError, ValueError) as error:

@@ -4,11 +4,13 @@ import os
 
 import msgspec
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from astraray import tls
 from astraray.certificates import Authority, new_key
 from astraray.errors import InvalidInput
-from astraray.links import LENGTHS, MAX_HEADER, Message, dial, join_address, listen, split_address
+from astraray.links import LENGTHS, MAX_HEADER, Link, Message, dial, join_address, listen, split_address
 
 LIMIT = 2**23
 
@@ -57,6 +59,50 @@ async def test_a_frame_that_is_too_large_or_damaged_ends_the_link_at_once(echo, 
     echo.transport.write(start)
     with pytest.raises(ConnectionError):
         await echo.receive(LIMIT)
+
+
+@given(st.lists(st.binary(max_size=30), max_size=6), st.lists(st.integers(1, 40), min_size=1))
+def test_frames_are_delivered_whole_however_the_bytes_are_cut(bodies, cuts):
+    async def delivered(data):
+        link, found = Link(NOTES), []
+        delivering = asyncio.create_task(link.deliver(lambda *frame: found.append(frame), LIMIT))
+        await asyncio.sleep(0)
+        for cut in cuts * len(data):
+            if data:
+                link.data_received(data[:cut])
+                data = data[cut:]
+        link.connection_lost(None)
+        with pytest.raises(ConnectionError, match="closed"):
+            await delivering
+        return found
+
+    frames = [(Note(number), body) for number, body in enumerate(bodies)]
+    encoded = [(msgspec.msgpack.encode(note), body) for note, body in frames]
+    data = b"".join(LENGTHS.pack(len(header), len(body)) + header + body for header, body in encoded)
+    assert asyncio.run(delivered(data)) == frames
+
+
+async def test_a_handler_that_has_had_enough_or_raises_leaves_the_other_frames_unread(echo):
+    for number in range(4):
+        echo.send(Note(number))
+    await echo.deliver(lambda note, _: note.number == 1)
+    assert await echo.receive() == (Note(2), b"")
+    assert await echo.receive() == (Note(3), b"")
+    echo.send(Note(0))
+    echo.send(Note(5))
+    with pytest.raises(ZeroDivisionError):
+        await echo.deliver(lambda note, _: 1 / note.number)
+    assert await echo.receive() == (Note(5), b"")
+
+
+async def test_a_link_that_nobody_reads_holds_its_sender_back(echo):
+    for number in range(8):
+        echo.send(Note(number), bytes(LIMIT))
+    await echo.flush()
+    while not echo._paused:
+        await asyncio.sleep(0.01)
+    assert echo._inbox.size < LIMIT
+    assert [(await echo.receive(LIMIT))[0].number for _ in range(8)] == list(range(8))
 
 
 async def test_a_reader_ignores_fields_that_it_does_not_know(echo):

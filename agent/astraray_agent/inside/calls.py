@@ -17,13 +17,13 @@ Answer = tuple[dict[str, Any], bytes]
 
 
 class Call:
-    def __init__(self, run: dict[str, Any], body: bytes) -> None:
+    def __init__(self, run: dict[str, Any], body: memoryview) -> None:
         self.number: int = run["call"]
         self.request = context.Request(run["request_id"], run["attempt"], run["deadline"])
         self.work = work.Work()
         self.interrupt: Callable[[], object] | None = None
         """Set by a runner that has a way to break into the app's code."""
-        self._body = body
+        self._body: bytes | memoryview = body
         self._over: threading.Event | None = None
 
     def begin(self) -> Any:

@@ -9,37 +9,85 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
-import queue
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from astraray_agent.inside import replies
 from astraray_agent.inside.calls import Answer, Call
+from astraray_agent.inside.threads import Bells, start_thread
 
-Finish = Callable[[Call, Answer], None]
+Finish = Callable[[list[Answer]], None]
+_QUICK_SECONDS = 0.0005
 
 
 class ThreadRunner:
-    def __init__(self, function: Callable[[Any], Any], finish: Finish) -> None:
+    """Each call in flight has a thread, but threads are woken one by one, as those before them get stuck in the app.
+
+    So a burst of quick calls runs on one thread, and its answers leave in one write. Nothing waits for a slow call:
+    while a call waits or an answer is held back, a thread has been rung for, and that one sends what it finds.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], finish: Finish, bells: Bells, hear: Callable[[], None]) -> None:
         self._function = function
         self._finish = finish
-        self._waiting: queue.SimpleQueue[Call] = queue.SimpleQueue()
+        self._bells = bells
+        self._hear = hear
+        self._lock = threading.Lock()
+        self._waiting: deque[Call] = deque()
+        self._answers: list[Answer] = []
+        self._rung = False
         self._threads = 1
 
     def submit(self, call: Call, in_flight: int) -> None:
+        """Unless this is one of the runner's own threads, `wake` must follow."""
         if in_flight > self._threads:
             self._threads += 1
-            threading.Thread(target=self.serve, daemon=True).start()
-        self._waiting.put(call)
+            start_thread(self.serve)
+        self._waiting.append(call)
+
+    def wake(self) -> None:
+        if self._waiting and not self._rung:
+            self._rung = True
+            self._bells.ring()
 
     def serve(self) -> None:
         while True:
-            # A copy keeps what the app set while loading, and drops what one request set before the next.
-            contextvars.copy_context().run(self._run, self._waiting.get())
+            rung, readable = self._bells.wait_as_runner()
+            if rung:
+                self._rung = False
+                self._send_answers()
+            if readable:
+                self._hear()
+            while self._run_next():
+                pass
 
-    def _run(self, call: Call) -> None:
+    def _run_next(self) -> bool:
+        with self._lock:
+            if not self._waiting:
+                return False
+            call = self._waiting.popleft()
+        self.wake()
+        began = time.monotonic()
+        # A copy keeps what the app set while loading, and drops what one request set before the next.
+        answer = contextvars.copy_context().run(self._run, call)
+        with self._lock:
+            self._answers.append(answer)
+        # After a slow call the next may be slow too, and in native code that lets no other thread run.
+        if not (self._rung and self._waiting and time.monotonic() - began < _QUICK_SECONDS):
+            self._send_answers()
+        return True
+
+    def _send_answers(self) -> None:
+        with self._lock:
+            answers, self._answers = self._answers, []
+        if answers:
+            self._finish(answers)
+
+    def _run(self, call: Call) -> Answer:
         try:
             result = self._function(call.begin())
             if inspect.iscoroutine(result):  # an async function under a plain decorator
@@ -50,7 +98,7 @@ class ThreadRunner:
         if call.request.cancelled:
             call.work.cancel()
             call.work.wait()
-        self._finish(call, answer)
+        return answer
 
 
 class LoopRunner:
@@ -67,6 +115,9 @@ class LoopRunner:
     def submit(self, call: Call, in_flight: int) -> None:
         call.interrupt = lambda: self._loop.call_soon_threadsafe(self._interrupt, call)
         self._loop.call_soon_threadsafe(self._start, call)
+
+    def wake(self) -> None:
+        """`submit` has done so."""
 
     def serve(self) -> None:
         while True:
@@ -95,7 +146,7 @@ class LoopRunner:
         if call.request.cancelled:
             await self._on_thread(call.work.cancel)
             await self._on_thread(call.work.wait)
-        self._finish(call, answer)
+        self._finish([answer])
 
     async def _run_app(self, call: Call) -> Any:
         """Only the app's code is interrupted, never ours, which must answer."""

@@ -38,6 +38,7 @@ class Settings:
 
 async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) -> None:
     """After SIGTERM it takes no new connection, and returns once its requests have their answers."""
+    values.keep_buffers()
     credentials, listen = settings.credentials, settings.listen
     hosts = [*settings.hosts, listen, "localhost", "127.0.0.1"]
     member = await Membership.obtain(credentials, settings.state, JoinRequest(hosts=hosts))
@@ -73,4 +74,4 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(settings.drain_timeout):
                 await rpc.stop(settings.drain_timeout)
-                await http.drained()
+                await http.drain()

@@ -19,7 +19,9 @@ from astraray_control.gateway.http_messages import STATUS_LINES, Parser, Reply, 
 
 log = logging.getLogger(__name__)
 _READ_AHEAD = 2**16
-_WORTH_A_COPY = 2**14
+_SLICE = 2**16
+"""A reply is written in slices: a TLS transport would encrypt it in one go, and then not count it as unsent."""
+_GOODBYE_SECONDS = 1
 
 Respond = Callable[[Reply | Exception], None]
 
@@ -70,9 +72,16 @@ class Server:
         self.leaving = True
         self.listener.close()
 
-    async def drained(self) -> None:
+    async def drain(self) -> None:
+        """After `leave`, wait for what is owed to clients, and hang up."""
         while any(connection.busy for connection in self.connections):
             await asyncio.sleep(0.05)
+        for connection in list(self.connections):
+            connection.close()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GOODBYE_SECONDS):
+                while self.connections:
+                    await asyncio.sleep(0.01)
 
     async def keep_time(self) -> None:
         while True:
@@ -112,14 +121,22 @@ class Connection(asyncio.Protocol):
         self._used = False
         self._over = False
         """The last reply is written. Whatever still arrives is dropped."""
+        self._all_read = False
+        self._outbox: bytes | memoryview = b""
+        self._paused = False
         self._congested = False
+        """A reply is stuck, so the next request must wait."""
         self._read_ahead = 0
         self._ticks = 0
         self._unsent = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests or self._transport.get_write_buffer_size() or self._parser.in_head)
+        return bool(self._requests or self._parser.in_head or self._over or self._count_unsent())
+
+    def close(self) -> None:
+        self._give_up()
+        self._transport.close()
 
     def abort(self) -> None:
         self._give_up()
@@ -127,7 +144,7 @@ class Connection(asyncio.Protocol):
 
     def tick(self) -> None:
         patience, before = self._server.patience, self._unsent
-        self._unsent = self._transport.get_write_buffer_size()
+        self._unsent = self._count_unsent()
         self._ticks = 0 if self._running or self._unsent != before else self._ticks + 1
         if self._unsent:
             if self._ticks > patience.stall:
@@ -142,8 +159,10 @@ class Connection(asyncio.Protocol):
             if self._ticks > patience.head:
                 self._respond(TooSlow(f"the request's headers took over {patience.head * patience.tick:g} s"))
         elif self._ticks > (patience.idle if self._used else patience.head):
-            self._give_up()
-            self._transport.close()
+            self.close()
+
+    def _count_unsent(self) -> int:
+        return len(self._outbox) + self._transport.get_write_buffer_size()
 
     def _advance(self) -> None:
         """Take the oldest request as far as it can go, and then the next."""
@@ -189,26 +208,37 @@ class Connection(asyncio.Protocol):
         head = f"{STATUS_LINES[status]}{headers}Date: {self._server.date}\r\nContent-Length: {len(body)}\r\n\r\n"
         if request and request.method == b"HEAD":
             body = b""
-        if self._transport.is_closing():
-            keep = False
-        elif len(body) <= _WORTH_A_COPY:
-            self._transport.write(head.encode() + body)
-        else:
-            self._transport.writelines((head.encode(), body))
         self._used, self._ticks = True, 0
         self._end_handling()
-        if not keep:
-            self._hang_up(cleanly=bool(request and request.complete and not request.keep_alive))
+        if self._transport.is_closing():
+            self._give_up()
+        elif keep and len(body) <= _SLICE:
+            self._transport.write(head.encode() + body)
+        else:
+            if not keep:
+                self._all_read = bool(request and request.complete and not request.keep_alive)
+                self._give_up()
+                self._transport.resume_reading()
+            self._transport.write(head.encode() + body[:_SLICE])
+            self._outbox = memoryview(body)[_SLICE:]
+            self._write_on()
 
-    def _hang_up(self, *, cleanly: bool) -> None:
-        """`cleanly` says that the client has no more to send."""
-        self._give_up()
-        if cleanly or self._transport.is_closing():
-            self._transport.close()
+    def _write_on(self) -> None:
+        transport = self._transport
+        while self._outbox and not (self._paused or transport.is_closing()):
+            transport.write(self._outbox[:_SLICE])
+            self._outbox = self._outbox[_SLICE:]
+        if self._outbox or transport.is_closing():
             return
-        self._transport.resume_reading()
-        if self._transport.can_write_eof():
-            self._transport.write_eof()
+        self._outbox, self._congested = b"", self._paused
+        if self._all_read:
+            transport.close()
+        elif self._over and transport.can_write_eof():
+            transport.write_eof()
+
+    def _resume(self) -> None:
+        self._write_on()
+        self._advance()
 
     def _give_up(self) -> None:
         self._over, self._parser.in_head = True, False
@@ -245,11 +275,11 @@ class Connection(asyncio.Protocol):
         self._give_up()
 
     def pause_writing(self) -> None:
-        self._congested = True
+        self._paused = self._congested = True
 
     def resume_writing(self) -> None:
-        self._congested = False
-        asyncio.get_running_loop().call_soon(self._advance)  # a transport may call this from within a write
+        self._paused = False
+        asyncio.get_running_loop().call_soon(self._resume)  # a transport may call this from within a write
 
 
 def _explained(error: Exception, request: Request | None) -> Reply:
