@@ -17,7 +17,8 @@ from astraray.artifacts.node_peer import NodePeer
 from astraray.sizes import format_size
 
 log = logging.getLogger(__name__)
-_GOOD_FOR = 86_400
+_CONFIRM_AFTER, _GOOD_FOR = 600, 86_400
+_FALL = 0.7
 _LONGEST_PAUSE = 600
 
 
@@ -41,17 +42,21 @@ class Bandwidth:
             self._adopt(Rates(self._given, self._given))
         if self._given or self._share >= 1 or tls.is_loopback(host):
             return self.tried.set()
-        pause = 5
+        pause, known = 5, None
         with contextlib.suppress(OSError, msgspec.DecodeError):
             if (saved := msgspec.json.decode(file.read_bytes(), type=_Measured)).host == host:
-                self._adopt(saved.rates)
+                self._adopt(known := saved.rates)
                 await asyncio.sleep(saved.until - time.time())
         while True:
             if rates := await self._measure(context):
-                measured = _Measured(host, time.time() + _GOOD_FOR * random.uniform(0.75, 1), rates)
+                lasts = (_GOOD_FOR if known else _CONFIRM_AFTER) * random.uniform(0.75, 1)
+                # Whatever else runs can only lower a figure, so one bad moment is not believed.
+                known = Rates(max(rates.up, _FALL * known.up), max(rates.down, _FALL * known.down)) if known else rates
+                self._adopt(known)
                 with contextlib.suppress(OSError):
-                    folders.write_private(file, msgspec.json.encode(measured), durable=False)
-                await asyncio.sleep(measured.until - time.time())
+                    record = msgspec.json.encode(_Measured(host, time.time() + lasts, known))
+                    folders.write_private(file, record, durable=False)
+                await asyncio.sleep(lasts)
             else:
                 self.tried.set()
                 await asyncio.sleep(random.uniform(1, 2) * pause)
@@ -71,7 +76,6 @@ class Bandwidth:
             if peer.pace.own == Rates() and not peer.swarms:
                 self._adopt(rates)
             return None
-        self._adopt(rates)
         return rates
 
     def _adopt(self, rates: Rates) -> None:

@@ -65,7 +65,7 @@ def _model(lab: Lab, size: int) -> Iterator[tuple[str, str, Path]]:
 async def _torrent(lab: Lab, machines: Sequence[Machine], file: Path, tuning: str) -> tuple[float, int]:
     authority, torrent = Authority.create("torrent", new_key()), file.with_name("torrent")
     authority.issue(tls.Identity.at(file.parent), [swarm_torrent.NAME])
-    swarm_torrent.write_torrent(file, authority.pem.decode(), torrent)
+    swarm_torrent.write_torrent(file, authority.pem.decode(), tuning, torrent)
 
     def words(at: int, machine: Machine, folder: Path) -> list[object]:
         return ["swarm_torrent", machine.address, tuning, torrent, folder if at else file.parent]

@@ -4,7 +4,6 @@ Every way in which it could look for others is off. It is told the address of ev
 """
 
 import json
-import os
 import sys
 import time
 from pathlib import Path
@@ -14,7 +13,6 @@ import libtorrent
 
 NAME = "model"
 PORT = 7500
-_PIECE = int(os.environ.get("PIECE", 2**18))
 _QUIET = {
     **dict.fromkeys(["enable_dht", "enable_lsd", "enable_upnp", "enable_natpmp", "enable_ip_notifier"], False),
     **dict.fromkeys(["enable_incoming_utp", "enable_outgoing_utp"], False),
@@ -22,20 +20,18 @@ _QUIET = {
     "alert_mask": 0,
 }
 _COMMON = {"tick_interval": 50, "min_reconnect_time": 1, "connection_speed": 500, "unchoke_interval": 1}
-TUNINGS = {
-    "shaped": _COMMON
-    | {"unchoke_slots_limit": -1, "request_queue_time": 1, "max_out_request_queue": 16, "initial_picker_threshold": 0},
-    "pair": _COMMON
-    | {"max_out_request_queue": 1500, "max_allowed_in_request_queue": 2000, "max_queued_disk_bytes": 2**26}
-    | {"send_buffer_watermark": 2**23, "send_buffer_low_watermark": 2**21, "send_buffer_watermark_factor": 150},
+# The best of some twenty trials. On capped links, short queues keep its rarest-first choices fresh; super-seeding,
+# suggestions and fewer unchoke slots were all slower.
+_SETTINGS = {
+    "shaped": {"unchoke_slots_limit": -1, "max_out_request_queue": 2, "initial_picker_threshold": 0},
+    "pair": {"max_queued_disk_bytes": 2**26, "send_buffer_watermark_factor": 150},
 }
+_PIECES = {"shaped": 2**16, "pair": 2**22}
 
 
-def write_torrent(file: Path, ca: str, torrent: Path) -> None:
+def write_torrent(file: Path, ca: str, tuning: str, torrent: Path) -> None:
     files = libtorrent.list_files(str(file))
-    maker = libtorrent.create_torrent(
-        files, _PIECE if file.stat().st_size < 2**27 else 2**22, libtorrent.create_torrent.v1_only
-    )
+    maker = libtorrent.create_torrent(files, _PIECES[tuning], libtorrent.create_torrent.v1_only)
     maker.set_root_cert(ca)
     libtorrent.set_piece_hashes(maker, str(file.parent))
     torrent.write_bytes(libtorrent.bencode(maker.generate()))
@@ -46,7 +42,6 @@ def _add(session: Any, torrent: Path, folder: Path, *, seed: bool) -> Any:
     terms.save_path = str(folder)
     terms.flags &= ~(libtorrent.torrent_flags.auto_managed | libtorrent.torrent_flags.paused)
     terms.flags |= libtorrent.torrent_flags.seed_mode if seed else 0
-    terms.flags |= libtorrent.torrent_flags.super_seeding if seed and os.environ.get("SUPER") else 0
     handle = session.add_torrent(terms)
     handle.set_ssl_certificate(str(torrent.with_name("certificate.pem")), str(torrent.with_name("key.pem")), "")
     while handle.status().state not in (libtorrent.torrent_status.downloading, libtorrent.torrent_status.seeding):
@@ -56,7 +51,7 @@ def _add(session: Any, torrent: Path, folder: Path, *, seed: bool) -> Any:
 
 def main(address: str, tuning: str, torrent: Path, folder: Path) -> None:
     listening = {"listen_interfaces": f"{address}:{PORT}s", "outgoing_interfaces": address}
-    session = libtorrent.session(_QUIET | TUNINGS[tuning] | listening | json.loads(os.environ.get("TUNE", "{}")))
+    session = libtorrent.session(_QUIET | _COMMON | _SETTINGS[tuning] | listening)
     handle = _add(session, torrent, folder, seed=(folder / NAME).exists())
     print("null", flush=True)
     for line in sys.stdin:

@@ -7,9 +7,10 @@ import pytest
 
 from astraray.artifacts.shards import ShardStore
 from astraray.errors import NotFound
+from astraray_control.keys import Keys
 from tests.fleet.homes import until
 from tests.fleet.probes import write_app
-from tests.swarm.peers import content
+from tests.swarm.peers import content, read, write
 
 APP = "import astraray\n\ndef main(_):\n    return astraray.model_path('weights').stat().st_size\n"
 
@@ -55,3 +56,20 @@ def test_a_deploy_shows_its_transfer_obeys_a_throttle_and_is_evicted_only_after_
     app.delete()
     until(lambda: not [*cache.glob("unpacked/*/"), *cache.glob("models/*/")])
     until(lambda: sum(stat.st_size for _, stat in ShardStore(cache / "shards").files()) < 2**20)
+
+
+async def test_an_agent_seeds_its_cache_to_other_nodes_also_after_its_server_has_restarted(daemons, bench):
+    server, cache = daemons.join(daemons.server()), daemons.folder / "cache"
+    artifact = write(store := ShardStore(cache / "shards"), content(2))
+    store.mark(artifact)
+    agent = daemons.agent("seed", env={"ASTRARAY_CACHE": str(cache)}).ready()
+    bench.authority = Keys(daemons.folder / "keys").fleet
+    for name in ("before", "after"):
+        node = await bench.node(name, servers=[f"127.0.0.1:{server.port + 2}"])
+        await node.fetch(artifact)
+        assert read(node.store, artifact) == content(2)
+        await node.stop()
+        if name == "before":
+            until(lambda: "sent 2097152 bytes" in agent.log.read_text())  # so it is idle again
+            server.kill()
+            server.start().ready()

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from astraray import tls
+from astraray import folders, tls
 from astraray.artifacts import transfer
 from astraray.artifacts.orders import Done, Keep, Order, Throttles, check_throttle
 from astraray.artifacts.peer import identity_of
@@ -77,6 +77,8 @@ class Depot:
             log.info("collected %s of artifacts that nothing names", format_size(freed))
 
     async def _keep_collecting(self) -> None:
+        if self.shards.folder.resolve() == (folders.cache() / "shards").resolve():
+            return  # `astraray run` lends its server the client's cache
         # A server that was started on an empty etcd by mistake must leave time to notice.
         await asyncio.sleep(LEASE)
         while True:

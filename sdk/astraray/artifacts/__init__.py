@@ -1,1 +1,1 @@
-"""Code and runtimes as hash-checked shards: how they are packed, kept and sent."""
+"""Code, runtimes and models as hash-checked shards: how they are packed, kept, sent and passed between peers."""

@@ -23,6 +23,7 @@ from astraray_proto import api_pb2 as pb
 _DAY = 86_400
 _MOST_DAYS = 36_500
 _COPY_SECONDS = 3600
+_TRIES = 10
 
 
 async def put(control: Control, path: Path, keep_days: float, progress: Progress) -> str:
@@ -52,14 +53,15 @@ async def get(control: Control, artifact: str, path: Path, progress: Progress) -
     if not path.absolute().parent.is_dir():
         raise InvalidInput(f"there is no folder {path.parent}")
     servers, sources = await _servers(control), _sources(control)
-    while True:
+    for tries_left in reversed(range(_TRIES)):
         await sources.fetch(artifact, servers, lambda done, total: progress(Step("download", "receiving", done, total)))
         try:
             await asyncio.to_thread(_unpack, artifact, sources.store, path)
-        except NotFound as error:  # a shard that was corrupt in the cache is gone now
-            progress(Step("download", str(error)))
-        else:
-            return path
+            break
+        except NotFound:  # a shard that was corrupt in the cache is gone now
+            if not tries_left:
+                raise
+    return path
 
 
 async def throttles(control: Control, scope: str = "", rate: int = 0) -> dict[str, int]:
