@@ -51,8 +51,8 @@ class Store:
         draft.add(step)
         batch = etcd.Batch()
         batch.add(self._conditions(draft, {}), [*writes(self.state, draft, {}, now(), by)])
-        batch.request.success.extend(etcd.put(key, value) for key, value in marks.items())
-        batch.request.compare.extend(etcd.unchanged(self.state.key(*ref), 0) for ref in draft.before)
+        batch.guarded.success.extend(etcd.put(key, value) for key, value in marks.items())
+        batch.guarded.compare.extend(etcd.unchanged(self.state.key(*ref), 0) for ref in draft.before)
         return all((await self.etcd.send(batch))[0])
 
     async def _write(self, drafts: list[Draft], ends: Mapping[Ref, int], by: str, guards: Sequence[Any]) -> list[Draft]:

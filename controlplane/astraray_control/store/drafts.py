@@ -8,7 +8,7 @@ from msgspec import Struct, json
 
 from astraray_control.store.state import SNAPSHOT, Conflict, Draft, Entity, Event, Ref, State, Step, numbered
 
-MAX_STEP = 24
+MAX_STEP = 23
 """A change takes at most four of the operations that etcd allows in one transaction."""
 _encode = json.Encoder().encode
 

@@ -14,7 +14,7 @@ from astraray.tls import Identity, is_loopback
 
 _TIMEOUT = 3
 _BATCH_TIMEOUT = 10
-# Nested transactions share etcd's limit of 128 operations by depth, so 16 groups of 16 leave 96 for each.
+# Nested transactions share etcd's limit of 128 operations by depth, so 16 groups of 16 leave 95 for each.
 _FAN = 16
 BATCH = _FAN * _FAN
 _FULL_BATCH = 2**17  # small enough that etcd works on one while we make the next
@@ -62,7 +62,10 @@ class Batch:
     """Many small transactions in one request, each with its own conditions."""
 
     def __init__(self, guards: Sequence[Any] = ()) -> None:
-        self.request = rpc.TxnRequest(compare=guards)
+        # etcd overlooks nested puts when it is full. This one, which never runs, makes it refuse the request.
+        self.request = rpc.TxnRequest(failure=[put("never", b"")])
+        self.guarded = self.request.success.add().request_txn
+        self.guarded.compare.extend(guards)
         self.count = 0
         self._size = 0
 
@@ -73,7 +76,7 @@ class Batch:
     def add(self, conditions: Iterable[Condition], writes: Iterable[tuple[str, bytes | None, str]]) -> None:
         """Each write is a key, its value or None to delete it, and the end of a range to delete."""
         if self.count % _FAN == 0:
-            self._group = self.request.success.add().request_txn.success
+            self._group = self.guarded.success.add().request_txn.success
         self.count += 1
         own = self._group.add().request_txn
         compare, operate = own.compare.add, own.success.add
@@ -145,7 +148,8 @@ class Etcd:
     async def send(self, batch: Batch) -> tuple[list[bool], int]:
         """Return which of a batch's transactions committed, and etcd's revision."""
         reply = await self._call(rpc.KVStub, "Txn", batch.request, _BATCH_TIMEOUT if batch.count > _FAN else _TIMEOUT)
-        outcomes = [own.response_txn.succeeded for group in reply.responses for own in group.response_txn.responses]
+        groups = reply.responses[0].response_txn.responses
+        outcomes = [own.response_txn.succeeded for group in groups for own in group.response_txn.responses]
         return outcomes or [False] * batch.count, reply.header.revision
 
     async def compact(self, revision: int) -> None:

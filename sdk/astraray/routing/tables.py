@@ -107,6 +107,9 @@ class Routers:
                 try:
                     await self._watch(channel)
                 except grpc.aio.AioRpcError as failure:
+                    if failure.code() is grpc.StatusCode.INTERNAL and "from Core" in (failure.details() or ""):
+                        await asyncio.sleep(0.01)
+                        continue  # our write raced with the call's end, and gRPC lost the status
                     error = error_of(failure, self._unreachable)
                     if isinstance(error, NotFound):  # it was deleted while we were away
                         self._take(
