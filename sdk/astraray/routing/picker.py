@@ -6,6 +6,8 @@ highest, and charge it the sum. Blocks take turns from a heap, each as often as 
 
 import heapq
 import itertools
+import operator
+from array import array
 from collections.abc import Hashable
 from random import Random
 from typing import Generic, TypeVar
@@ -20,17 +22,19 @@ class _Block(Generic[T]):
 
     def __init__(self) -> None:
         self.choices: list[T] = []
-        self.weights: list[float] = []
-        self.credits: list[float] = []
+        # Arrays, because among thousands of blocks a pick's cost is that of the memory that it touches.
+        self.weights = array("d")
+        self.credits = array("d")
         self.total = 0.0
         self.due = 0.0
         self.turn = -1
         self.fresh = True
 
     def pick(self) -> T:
-        credits = self.credits = [credit + weight for credit, weight in zip(self.credits, self.weights, strict=True)]
+        credits = list(map(operator.add, self.credits, self.weights))
         best = credits.index(max(credits))
         credits[best] -= self.total
+        self.credits = array("d", credits)
         return self.choices[best]
 
 
@@ -84,7 +88,7 @@ class Picker(Generic[T]):
             del block.choices[at], block.weights[at]
             # Credits sum to zero; otherwise a newcomer, who starts at zero, would be favoured or starved.
             left = block.credits.pop(at)
-            block.credits = [credit + left / len(block.credits) for credit in block.credits]
+            block.credits = array("d", [credit + left / len(block.credits) for credit in block.credits])
             self._roomy[block] = None
             self._reschedule(block)
 
@@ -95,7 +99,7 @@ class Picker(Generic[T]):
             return
         # Credit counts in rounds, so it keeps its meaning when all the weights change their scale.
         if before:
-            block.credits = [credit * block.total / before for credit in block.credits]
+            block.credits = array("d", [credit * block.total / before for credit in block.credits])
         to_go = (block.due - self._now) * before if before else self._rng.random() if self._rng else 0.5
         block.due = self._now + to_go / block.total
         heapq.heappush(self._heap, (block.due, block.turn, block))
