@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
@@ -10,6 +11,9 @@ import grpc
 
 from astraray import tls
 from astraray.errors import AstraRayError, Unavailable
+
+# gRPC reads this as its first channel opens. Left alone, it prints a line on stderr whenever a server stops.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 T = TypeVar("T")
 ERROR_KEY = "astraray-error-bin"

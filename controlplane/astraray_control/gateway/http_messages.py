@@ -126,6 +126,11 @@ class Parser:
                 self.problem = self.problem or HeadTooLarge()
             return
 
+    def clear(self) -> None:
+        """Let go of the bodies now: the parser itself is part of a cycle, and waits for the garbage collector."""
+        self.requests.clear()
+        self._request, self.in_head = None, False
+
     def _decline_upgrade(self) -> bytes:
         """Some clients offer HTTP/2 with each request. httptools then skips the body, so it must start over."""
         method, version = self._parser.get_method(), self._parser.get_http_version()

@@ -241,8 +241,8 @@ class Connection(asyncio.Protocol):
         self._advance()
 
     def _give_up(self) -> None:
-        self._over, self._parser.in_head = True, False
-        self._requests.clear()
+        self._over = True
+        self._parser.clear()
         self._end_handling()
 
     def _end_handling(self) -> None:

@@ -104,6 +104,7 @@ class Router:
             if head.link:
                 head.link.send(Cancel(call))
         request.open.clear()
+        request.body = b""  # an error's traceback may keep the request
 
     def take_waiting(self) -> int:
         """Count the requests that no cluster holds: those parked here, and those refused since the last count."""
