@@ -15,6 +15,9 @@ import threading
 import traceback
 from collections.abc import Callable
 
+_EXCLUSIVE = 1 << 28
+"""EPOLLEXCLUSIVE, which conda's Pythons are built without."""
+
 
 class Bells:
     """The listener reads everything, and rings for a runner."""
@@ -42,8 +45,8 @@ class LinuxBells(Bells):
         self._runners, self._listener = select.epoll(), select.epoll()
         self._runners.register(self._bell, select.EPOLLIN | select.EPOLLET)
         # Of exclusive sets, the kernel wakes the first that has a thread waiting.
-        self._runners.register(wire, select.EPOLLIN | select.EPOLLEXCLUSIVE | select.EPOLLET)
-        self._listener.register(wire, select.EPOLLIN | select.EPOLLEXCLUSIVE)
+        self._runners.register(wire, select.EPOLLIN | _EXCLUSIVE | select.EPOLLET)
+        self._listener.register(wire, select.EPOLLIN | _EXCLUSIVE)
 
     def ring(self) -> None:
         os.eventfd_write(self._bell, 1)
@@ -57,8 +60,7 @@ class LinuxBells(Bells):
 
 
 def bells_for(wire: int) -> Bells:
-    on_linux = sys.platform == "linux" and hasattr(os, "eventfd") and hasattr(select, "EPOLLEXCLUSIVE")
-    return LinuxBells(wire) if on_linux else Bells(wire)
+    return LinuxBells(wire) if sys.platform == "linux" else Bells(wire)
 
 
 def start_thread(function: Callable[[], None]) -> threading.Thread:
