@@ -330,7 +330,7 @@ async def test_every_kind_hears_a_cancel_and_is_answered_once_it_has_stopped(any
 
 async def test_every_kind_cancels_the_tasks_behind_the_reference_that_it_returned(any_host, tmp_path):
     assert isinstance(await cancel_once(any_host, ["pipeline", str(tmp_path)], (tmp_path / "started").exists), Raised)
-    assert (tmp_path / "stopped").exists()
+    await until((tmp_path / "stopped").exists)  # if the entry task was still running, Ray cancels its children later
 
 
 async def test_a_cancel_reaches_a_task_that_the_entry_point_waits_for(host, tmp_path):

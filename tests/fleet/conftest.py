@@ -8,7 +8,7 @@ import os
 import pytest
 
 from tests.etcd import etcd_endpoints, small_etcd, three_etcds
-from tests.fleet.homes import Daemons, Home, Local, until
+from tests.fleet.homes import Daemons, Home, Local, is_running, until
 from tests.fleet.probes import Probe
 
 __all__ = ["etcd_endpoints", "small_etcd", "three_etcds"]
@@ -67,9 +67,12 @@ def fleet(shared):
     added = [shared.sdk.app(app.name) for app in shared.sdk.apps() if app.name not in before]
     for app in added:
         app.delete(wait=False)
-    if any(node.state != "ready" for node in shared.sdk.nodes()):
+    for node in shared.sdk.nodes(state="draining"):
+        shared.sdk.drain(node.name, undo=True)
+    if not all(map(is_running, shared.parts)):
         shared.up()
     until(lambda: {app.name for app in shared.sdk.apps()} <= before)
+    until(lambda: {node.state for node in shared.sdk.nodes()} == {"ready"})
     verify(shared)
 
 

@@ -171,6 +171,7 @@ class Local(Home):
     def up(self, *flags):
         told = self.json("up", *flags)
         self.pids = {part["name"]: part["pid"] for part in told["processes"]}
+        self.parts = [psutil.Process(pid) for pid in self.pids.values()]
         self.gateway = Gateway(told["http"], told["token"])
         self.credentials = self.folder / "fleets/local.json"
         self.sdk = self.connect()

@@ -94,9 +94,9 @@ def test_status_nodes_and_events_are_for_people_and_for_programs(shared, probe):
     node = cluster["members"][0]["node"]
     assert re.search(r"probe +serving +1 +1/1", shared.cli("status").stdout)
     assert cluster["id"] in shared.cli("status", "probe").stdout
-    assert re.search(rf"{node} +ready .* 1/8 ", shared.cli("nodes").stdout)
+    assert re.search(rf"{node} .* ready .* 1/8 ", shared.cli("nodes").stdout)
     assert [found["name"] for found in shared.json("nodes") if found["claims"]] == [node]
-    assert f"placed on {node}" in shared.cli("events", "probe").stdout
+    assert re.search(rf"ClaimReady .* {node}", shared.cli("events", "probe").stdout)
     assert all(event["by"] and event["at"] and event["why"] for event in shared.json("events"))
 
 

@@ -105,9 +105,11 @@ def test_a_server_may_die_during_an_upload_and_during_a_rollout(etcd_endpoints, 
 
 def test_agents_and_schedulers_leave_a_frozen_server(etcd_endpoints, daemons, probe):
     first = daemons.join(daemons.server("first", etcd_endpoints))
-    daemons.agent("node").ready()
+    agent = daemons.agent("node").ready()
     app = probe.deploy(daemons, concurrency=4)
-    daemons.join(daemons.server("second", etcd_endpoints))
+    second = daemons.join(daemons.server("second", etcd_endpoints))
+    until(lambda: b"second" in next(agent.state.rglob("membership")).read_bytes())
+    until(lambda: holdings(second) >= holdings(first))
     with Traffic(app.call) as traffic:
         with frozen(family(first.process.pid)):
             until(lambda: "second" in joins(daemons)[-1].why)
