@@ -8,9 +8,11 @@ import argparse
 import asyncio
 import contextlib
 import filecmp
+import multiprocessing
 import shutil
 import time
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -36,7 +38,7 @@ TARGETS = {
     "throttle_error": Target(0.1),
 }
 PARTS = ("spread", "pair", "throttles", "large", "simulation")
-_PLAIN_SIZE = 3 * SHARD_SIZE
+_PLAIN_SIZE = 2 * SHARD_SIZE
 """Plain download takes the limit once for each peer, so it gets a small artifact."""
 _PAIR_SIZE = 512 * SHARD_SIZE
 _THROTTLED = 8
@@ -169,7 +171,7 @@ async def large(lab: Lab, machines: Sequence[Machine], options: argparse.Namespa
     if shutil.disk_usage(lab.state).free < 2.2 * size:
         raise BenchmarkError(f"the large transfer needs {2.2 * options.gb:.0f} GB of disk; give a smaller --gb")
     note(f"making {options.gb:g} GB")
-    artifact, digest = make_artifact(lab.store, size)
+    artifact, digest = await asyncio.to_thread(make_artifact, lab.store, size)
     async with lab.nodes(machines[:1]) as (node,):
         ends = [lab.server, psutil.Process(node.process.pid)]
         idle = peaks = [end.memory_info().rss for end in ends]
@@ -185,7 +187,8 @@ async def large(lab: Lab, machines: Sequence[Machine], options: argparse.Namespa
 
 async def simulation(lab: Lab, machines: Sequence[Machine], options: argparse.Namespace) -> Results:
     note("simulating")
-    outcome = simulate(options.simulated_peers, options.simulated_shards)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        outcome = await asyncio.wrap_future(pool.submit(simulate, options.simulated_peers, options.simulated_shards))
     title = f"{options.simulated_peers:,} simulated peers, {options.simulated_shards} shards"
     print_table(title, list(vars(outcome)), [list(vars(outcome).values())])
     return {f"simulated_{key}": value for key, value in vars(outcome).items()}
@@ -196,9 +199,11 @@ async def measure(space: Workspace, options: argparse.Namespace) -> Results:
     with network.machines(1 + max(_THROTTLED, *options.peers)) as (origin, *machines):
         async with space.scope():
             lab = await Lab.start(space, origin)
-            for part in (spread, pair, throttles, large, simulation):
-                if part.__name__ in options.only:
-                    results |= await part(lab, machines, options)
+            # The last two have no target for speed, so they may share the CPUs.
+            for parts in ([spread], [pair], [throttles], [simulation, large]):
+                chosen = [part(lab, machines, options) for part in parts if part.__name__ in options.only]
+                for figures in await asyncio.gather(*chosen):
+                    results |= figures
     return results
 
 
@@ -206,8 +211,8 @@ def main() -> None:
     parser = harness.arguments(__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", nargs="+", type=int, default=[8, 16])
-    parser.add_argument("--mib", type=int, default=80, help="the size of what spreads")
-    parser.add_argument("--cap", type=float, default=5, help="each machine's upload, in MB/s")
+    parser.add_argument("--mib", type=int, default=100, help="the size of what spreads")
+    parser.add_argument("--cap", type=float, default=4, help="each machine's upload, in MB/s")
     parser.add_argument("--gb", type=float, default=10, help="the size of the large transfer")
     parser.add_argument("--simulated-peers", type=int, default=2000)
     parser.add_argument("--simulated-shards", type=int, default=200)

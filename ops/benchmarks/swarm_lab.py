@@ -95,6 +95,7 @@ class Lab:
                         stdout=subprocess.PIPE,
                         stderr=log,
                         env=os.environ | {"PYTHONPATH": path},
+                        start_new_session=True,
                     )
                 members.append(Member(process, folder))
             await asyncio.gather(*(member.ask() for member in members))

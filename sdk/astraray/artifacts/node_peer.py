@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 _SEEK_EVERY = 2
 _STARVING_TICKS = 6
 _DIAL_SECONDS = 3
+_DIAL_GAP = 0.1
+"""Handshakes are dear. Spread out, they don't hold up the first shard, and a small artifact needs few of them."""
 _FEW = 2
 """A peer that starves among many neighbours tries this many more at a time."""
 _REMEMBERED = 32
@@ -157,15 +159,20 @@ class NodePeer(Peer):
     def _dial_all(self, swarm: Swarm, contacts: Iterable[m.Contact]) -> None:
         search = self._searches.setdefault(swarm, _Search())
         most = min(max(len(swarm.lines) + _FEW, NEIGHBOURS + 1), MOST_NEIGHBOURS)
+        delay = 0.0
         for contact in contacts:
             search.contacts = dict([*search.contacts.items(), (contact.name, contact)][-_REMEMBERED:])
             room = contact.is_server or len(swarm.lines) + len(search.dialling) < most
             if room and contact.name not in {*swarm.lines, *search.dialling, *swarm.shunned}:
                 search.dialling.add(contact.name)
-                self._start(self._visit(swarm, search, contact))
+                self._start(self._visit(swarm, search, contact, delay))
+                delay += _DIAL_GAP
 
-    async def _visit(self, swarm: Swarm, search: _Search, contact: m.Contact) -> None:
+    async def _visit(self, swarm: Swarm, search: _Search, contact: m.Contact, delay: float) -> None:
         try:
+            await asyncio.sleep(delay)
+            if swarm.settled.is_set() or contact.name in swarm.lines:
+                return
             link = await self._reach(contact, m.Meet(swarm.artifact, swarm.hungry_ticks >= _STARVING_TICKS))
         except OSError as error:
             log.debug("cannot reach %s: %s", contact.name, error)
