@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import uuid
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,12 +43,13 @@ class Response:
     content_type: str = "application/octet-stream"
 
 
-current: ContextVar[Request] = ContextVar("astraray.request")
+current: ContextVar[Callable[[], Request]] = ContextVar("astraray.request")
+"""A function, so that a call that never asks does not pay for making one."""
 
 
 def request() -> Request:
     """Return the request that the entry point is serving. Under plain `python`, that is one that never ends."""
-    return current.get(None) or Request(uuid.uuid4().hex)
+    return serving() if (serving := current.get(None)) else Request(uuid.uuid4().hex)
 
 
 def model_path(name: str) -> Path:

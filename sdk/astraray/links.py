@@ -95,7 +95,10 @@ class Link(asyncio.Protocol, Generic[M]):
         self._handler: tuple[Callable[[M, bytes], bool | None], int] | None = None
         self._paused = False
         self._small: list[bytes] = []
-        """The frames of this pass of the event loop, which leave in one write."""
+        """Frames of this pass of the event loop, which leave in one write at its end."""
+        self._sent = 0
+        self._crowded = False
+        """Whether the last pass that sent anything sent several frames. If not, the next one's first leaves at once."""
         self._outbox: deque[bytes | memoryview] = deque()
         self._pump: asyncio.Task[None] | None = None
         self._writable = asyncio.Event()
@@ -135,11 +138,12 @@ class Link(asyncio.Protocol, Generic[M]):
         header = _encode(message)
         start = LENGTHS.pack(len(header), len(body)) + header
         if len(body) <= _SLICE and not self._outbox:
-            if not self._small:
-                self._loop.call_soon(self._write_small)
             self._small += start, body
-            if len(body) > _WORTH_A_WRITE:
+            if len(body) > _WORTH_A_WRITE or not (self._sent or self._crowded):
                 self._write_small()
+            if not self._sent:
+                self._loop.call_soon(self._end_pass)
+            self._sent += 1
         elif not self.transport.is_closing():
             # Encrypting a large body in one go would stall every other link of this process.
             if not self._outbox:
@@ -189,6 +193,11 @@ class Link(asyncio.Protocol, Generic[M]):
             self.transport.resume_reading()
         self._reader = self._loop.create_future()
         await self._reader
+
+    def _end_pass(self) -> None:
+        self._crowded, self._sent = self._sent > 1, 0
+        if self._small:
+            self._write_small()
 
     def _write_small(self) -> None:
         if self._small and not self.transport.is_closing():

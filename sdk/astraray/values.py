@@ -26,7 +26,7 @@ def keep_buffers() -> None:
 
 
 def pack(value: Any) -> bytes:
-    if type(value) is bytes and 2**16 <= len(value) <= MAX_VALUE:  # msgpack would copy it twice
+    if type(value) is bytes and len(value) <= MAX_VALUE:  # msgpack would set up a buffer, and copy it twice
         return b"\xc6" + len(value).to_bytes(4, "big") + value
     try:
         packed: bytes = msgpack.packb(value, default=_packable)

@@ -19,12 +19,23 @@ Answer = tuple[dict[str, Any], bytes]
 class Call:
     def __init__(self, run: dict[str, Any], body: memoryview) -> None:
         self.number: int = run["call"]
-        self.request = context.Request(run["request_id"], run["attempt"], run["deadline"])
         self.work = work.Work()
         self.interrupt: Callable[[], object] | None = None
         """Set by a runner that has a way to break into the app's code."""
+        self._run = run
+        self._requests: list[context.Request] = []
         self._body: bytes | memoryview = body
         self._over: threading.Event | None = None
+
+    def request(self) -> context.Request:
+        """Made on first use. If two threads race to that, both get the first."""
+        if not self._requests:
+            self._requests.append(context.Request(self._run["request_id"], self._run["attempt"], self._run["deadline"]))
+        return self._requests[0]
+
+    @property
+    def cancelled(self) -> bool:
+        return bool(self._requests) and self._requests[0].cancelled
 
     def begin(self) -> Any:
         """Make this the current request, and return its value."""
@@ -47,7 +58,7 @@ class Call:
         """Start to stop the call, without blocking. This and `end` must not run at once."""
         if self._over is None:
             self._over = threading.Event()
-            self.request.stop.set()
+            self.request().stop.set()
             if self.interrupt:
                 self.interrupt()
             threading.Thread(target=self._stop_remote_work, args=[self._over], daemon=True).start()
@@ -57,7 +68,7 @@ class Call:
             self._over.set()
 
     def _stop_remote_work(self, over: threading.Event) -> None:
-        flag = remote_entries.stop_flag(self.request)
+        flag = remote_entries.stop_flag(self.request())
         with contextlib.suppress(Exception):  # a GCS server that is away must not keep tasks from being cancelled
             ray_internals.raise_flag(flag)
         self.work.cancel()

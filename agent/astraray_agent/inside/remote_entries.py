@@ -75,7 +75,7 @@ class Outcome:
 def serving(ticket: Ticket) -> Iterator[Outcome]:
     outcome, started = Outcome(), work.Work()
     request = context.Request(ticket.id, ticket.attempt, ticket.deadline, RemoteStop(ticket.flag))
-    request_token, work_token = context.current.set(request), work.current.set(started)
+    request_token, work_token = context.current.set(lambda: request), work.current.set(started)
     try:
         yield outcome
         outcome.unfinished = started.unfinished()

@@ -95,7 +95,7 @@ class ThreadRunner:
             answer = call.done(*replies.resolve_and_pack(result))
         except BaseException as error:
             answer = call.raised(error)
-        if call.request.cancelled:
+        if call.cancelled:
             call.work.cancel()
             call.work.wait()
         return answer
@@ -143,14 +143,14 @@ class LoopRunner:
                 answer = call.done(*await self._on_thread(replies.resolve_and_pack, result))
         except BaseException as error:
             answer = call.raised(error)
-        if call.request.cancelled:
+        if call.cancelled:
             await self._on_thread(call.work.cancel)
             await self._on_thread(call.work.wait)
         self._finish([answer])
 
     async def _run_app(self, call: Call) -> Any:
         """Only the app's code is interrupted, never ours, which must answer."""
-        if call.request.cancelled:
+        if call.cancelled:
             raise asyncio.CancelledError
         self._interruptible[call] = asyncio.current_task()
         try:

@@ -37,7 +37,7 @@ class Wire:
         """Pass on the frames that have arrived, in order. It never waits for more."""
         with self._receiving:
             while True:
-                size = min(max(self._lacking, _WORTH_A_COPY), _LARGEST_READ)
+                size = _LARGEST_READ if self._lacking > _WORTH_A_COPY else _WORTH_A_COPY
                 try:
                     chunk = self._socket.recv(size, socket.MSG_DONTWAIT)
                 except BlockingIOError:

@@ -6,6 +6,7 @@ socket and starts no task, so simulated clusters run this same code.
 
 import asyncio
 import itertools
+import math
 import time
 from collections import defaultdict
 from typing import Any, Literal
@@ -97,6 +98,9 @@ class Admission:
             job.router.send(Refused(call.call, "busy" if self.is_open else "closed", self.load))
             return
         self._jobs[job.router][call.call] = job
+        if free and not (self._manifest.batch or self.backlog):
+            self._begin([job])
+            return
         self.backlog.add(job)
         # A live call pushes out the youngest of a backfill, but never another live call.
         while job.open and not free and self._overflows():
@@ -147,6 +151,8 @@ class Admission:
                         self._filling.cancel()
                     self._filling = self._loop.call_at(due, self._start)
                     return
+            for job in jobs:
+                self.backlog.remove(job)
             self._begin(jobs)
 
     def _begin(self, jobs: list[Job]) -> None:
@@ -154,10 +160,10 @@ class Admission:
         now, first = self._loop.time(), jobs[0].call
         run = Run(next(self._numbers), jobs, now)
         self.runs[run.number], self._alone = run, first.alone
+        expires = -math.inf
         for job in jobs:
-            self.backlog.remove(job)
-            job.run = run
-        seconds = min(self._manifest.timeout, max(job.expires for job in jobs) - now)
+            job.run, expires = run, max(expires, job.expires)
+        seconds = min(self._manifest.timeout, expires - now)
         body = batches.join([job.body for job in jobs]) if self._manifest.batch else jobs[0].body
         self._host.send(host_messages.Run(run.number, first.request_id, first.attempt, time.time() + seconds), body)
         if self._health == "doubtful":
@@ -176,11 +182,11 @@ class Admission:
             except AppError as error:
                 self._on_error(run, error.to_dict())
             else:
+                for at, job in enumerate(run.jobs):
+                    self._answer(job, Answer(job.call.call, message.content_type), bodies[at])
                 self.answered += 1
                 if not run.cancelled:
                     self.meter.note(self._loop.time() - run.started, ok=True)
-                for job, reply in zip(run.jobs, bodies, strict=True):
-                    self._answer(job, Answer(job.call.call, message.content_type), reply)
         self._start()
 
     def _on_error(self, run: Run, error: dict[str, Any]) -> None:

@@ -2,8 +2,9 @@
 
 import bisect
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from astraray.links import Message
 from astraray.routing.messages import Call
@@ -16,8 +17,7 @@ class Peer(Protocol):
     def send(self, message: Message, body: bytes = b"") -> None: ...
 
 
-@dataclass(eq=False, slots=True)
-class Job:
+class Job(Struct, eq=False):
     router: Peer
     call: Call
     body: bytes
@@ -38,8 +38,7 @@ class Job:
         return self.arrived + self.call.remaining
 
 
-@dataclass(eq=False, slots=True)
-class Run:
+class Run(Struct, eq=False):
     """One call of the entry point. It holds its place until the host answers, even if nobody waits for it."""
 
     number: int

@@ -1,8 +1,11 @@
 """What the gateway's HTTP and gRPC doors share: who may call, the routers, and the metrics."""
 
 import asyncio
+import functools
 import time
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from astraray import values
 from astraray.credentials import token_hash
@@ -14,9 +17,10 @@ from astraray_control.gateway.metrics import Metrics
 MAX_BYTES_HELD = 2 * 2**30
 MAX_CALLS = 50_000
 _FULL = f"this gateway is at its limit of {MAX_CALLS:,} requests or 2 GiB in flight"
+_token_hash = functools.lru_cache(64)(token_hash)
 
 
-class Outcome(NamedTuple):
+class Outcome(Struct, frozen=True):
     body: bytes
     is_json: bool
     content_type: str
@@ -36,9 +40,10 @@ class Calls:
         return bool(self.routers.table.callers) and not self.leaving
 
     def authenticate(self, token: str) -> None:
-        if not self.routers.table.callers:
+        """Only a token's hash is remembered, never the verdict, so a revoked token stops working at once."""
+        if not (callers := self.routers.table.callers):
             raise Unavailable("this gateway has not reached a server yet")
-        if token_hash(token) not in self.routers.table.callers:
+        if _token_hash(token) not in callers:
             raise Unauthenticated("the fleet does not know this token")
 
 

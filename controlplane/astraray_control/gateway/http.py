@@ -1,6 +1,7 @@
 """The gateway's HTTP routes."""
 
 import asyncio
+import functools
 import re
 from typing import Any
 from urllib.parse import unquote
@@ -26,15 +27,13 @@ class Routes:
 
     def __call__(self, request: Request) -> Reply | Handling:
         request.id = request_id_from(request.header(b"x-request-id"))
-        match = _PATH.match(request.target.decode(errors="replace"))
-        assert match
-        path, app = match.groups()
+        path, app = _parse_target(request.target)
         if not app:
-            return self._page(unquote(path))
+            return self._page(path)
         if request.method != b"POST":
             raise WrongMethod(f"call an app with POST, not {request.method.decode()}")
         self._calls.authenticate(bearer(request.header(b"authorization")))
-        return _Calling(self._calls, unquote(app), request)
+        return _Calling(self._calls, app, request)
 
     def _page(self, path: str) -> Reply:
         if path == "/metrics":
@@ -50,8 +49,7 @@ class _Calling:
     def __init__(self, calls: Calls, app: str, request: Request) -> None:
         self._request = request
         self._deadline = _seconds(request.header(_DEADLINE)) if _DEADLINE in request.headers else None
-        kind = request.header(b"content-type").partition(";")[0].strip().lower()
-        self._is_json = kind == "application/json" or kind.endswith("+json")
+        self._is_json = _is_json(request.headers.get(b"content-type", b""))
         self._limit = values.MAX_JSON if self._is_json else values.MAX_VALUE
         size = int(request.headers.get(b"content-length", 0))
         if size > self._limit:
@@ -84,15 +82,29 @@ class _Calling:
         if not self._respond:
             return
         try:
-            body, _is_json, content_type, cluster, attempts = self._call.outcome()
+            outcome = self._call.outcome()
         except Exception as error:
             self._respond(error)
             return
         headers = (
-            f"Content-Type: {content_type}\r\nX-Request-Id: {self._request.id}\r\n"
-            f"X-AstraRay-Cluster: {cluster}\r\nX-AstraRay-Attempts: {attempts}\r\n"
+            f"Content-Type: {outcome.content_type}\r\nX-Request-Id: {self._request.id}\r\n"
+            f"X-AstraRay-Cluster: {outcome.cluster}\r\nX-AstraRay-Attempts: {outcome.attempts}\r\n"
         )
-        self._respond(Reply(200, headers, body))
+        self._respond(Reply(200, headers, outcome.body))
+
+
+@functools.lru_cache(256)
+def _parse_target(target: bytes) -> tuple[str, str]:
+    """Return the path, and the app that it calls, if any."""
+    match = _PATH.match(target.decode(errors="replace"))
+    assert match
+    return unquote(match[1]), unquote(match[2] or "")
+
+
+@functools.lru_cache(64)
+def _is_json(content_type: bytes) -> bool:
+    kind = content_type.partition(b";")[0].strip().lower()
+    return kind == b"application/json" or kind.endswith(b"+json")
 
 
 def _seconds(text: str) -> float:

@@ -5,9 +5,9 @@ import math
 import zlib
 from collections import deque
 from http import HTTPStatus
-from typing import NamedTuple
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
+from msgspec import Struct, field
 
 from astraray import values
 from astraray.errors import AstraRayError, InvalidInput, Overloaded, TooLarge, Unauthenticated
@@ -33,7 +33,7 @@ class HeadTooLarge(TooLarge):
         super().__init__(message or limit, request_id=request_id)
 
 
-class Reply(NamedTuple):
+class Reply(Struct, frozen=True):
     status: int
     headers: str
     """Whole lines, each with its CRLF."""
@@ -51,22 +51,19 @@ def refusal(error: AstraRayError) -> Reply:
     return Reply(error.http_status, headers, json.dumps(error.to_dict()).encode())
 
 
-class Request:
+class Request(Struct, eq=False):
     """It exists once its headers are whole. The body follows."""
 
-    __slots__ = ("complete", "headers", "id", "keep_alive", "method", "parts", "size", "target", "version")
-
-    def __init__(self, method: bytes, target: bytes, version: str, headers: dict[bytes, bytes], keep_alive: bool):
-        self.method = method
-        self.target = target
-        self.version = version
-        self.headers = headers
-        """By their names in lower case. Of a repeated header, the first."""
-        self.keep_alive = keep_alive
-        self.id = ""
-        self.parts: list[bytes | bytearray] = []
-        self.size = 0
-        self.complete = False
+    method: bytes
+    target: bytes
+    version: str
+    headers: dict[bytes, bytes]
+    """By their names in lower case. Of a repeated header, the first."""
+    keep_alive: bool
+    id: str = ""
+    parts: list[bytes | bytearray] = field(default_factory=list)
+    size: int = 0
+    complete: bool = False
 
     def header(self, name: bytes) -> str:
         value = self.headers.get(name)
@@ -75,8 +72,9 @@ class Request:
     def take_body(self, limit: int) -> bytes:
         """Return the body, uncompressed. Of one that would grow past `limit`, return only a byte more than that."""
         body, self.parts = b"".join(self.parts), []
-        coding = self.header(b"content-encoding").lower()
-        if coding in ("", "identity"):
+        if b"content-encoding" not in self.headers:
+            return body
+        if (coding := self.header(b"content-encoding").lower()) in ("", "identity"):
             return body
         if coding not in ("gzip", "deflate"):
             raise InvalidInput(f"Content-Encoding is gzip or deflate, not {coding[:40]!r}")

@@ -201,7 +201,8 @@ class Connection(asyncio.Protocol):
 
     def _write(self, outcome: Reply | Exception) -> None:
         request = self._requests.popleft() if self._requests else None
-        status, headers, body = outcome if isinstance(outcome, Reply) else _explained(outcome, request)
+        reply = outcome if isinstance(outcome, Reply) else _explained(outcome, request)
+        status, headers, body = reply.status, reply.headers, reply.body
         keep = request and request.keep_alive and request.complete and not self._server.leaving
         if not (keep and request and request.version == "1.1"):
             headers += "Connection: keep-alive\r\n" if keep else "Connection: close\r\n"
@@ -209,7 +210,6 @@ class Connection(asyncio.Protocol):
         if request and request.method == b"HEAD":
             body = b""
         self._used, self._ticks = True, 0
-        self._end_handling()
         if self._transport.is_closing():
             self._give_up()
         elif keep and len(body) <= _SLICE:
@@ -222,6 +222,7 @@ class Connection(asyncio.Protocol):
             self._transport.write(head.encode() + body[:_SLICE])
             self._outbox = memoryview(body)[_SLICE:]
             self._write_on()
+        self._end_handling()
 
     def _write_on(self) -> None:
         transport = self._transport

@@ -5,8 +5,9 @@ import contextlib
 import functools
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import Protocol
+
+from msgspec import Struct, field
 
 from astraray.links import SILENT_TICKS, Link
 from astraray.routing.messages import FromAgent, Open, Status
@@ -18,8 +19,7 @@ _CLOSED = Status()
 _BROKEN_TICKS = 60
 
 
-@dataclass(eq=False, slots=True)
-class Request:
+class Request(Struct, eq=False):
     id: str
     body: bytes
     batch: bool
@@ -40,8 +40,7 @@ class Request:
     invited: "Head | None" = None
 
 
-@dataclass(slots=True)
-class Attempt:
+class Attempt(Struct):
     request: Request
     doubted: bool = False
 

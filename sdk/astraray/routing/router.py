@@ -268,8 +268,8 @@ class Router:
         self._dispatch(request)
 
     def _dispatch(self, request: Request) -> None:
-        was_parked = request in self._parked
-        self._leave_park(request)
+        if was_parked := request in self._parked:
+            self._leave_park(request)
         if request.result.done():
             return
         choice = self.chooser.choose(request) if len(request.full) < _FULL_TRIES else None
