@@ -51,7 +51,8 @@ def _add(session: Any, torrent: Path, folder: Path, *, seed: bool) -> Any:
 
 def main(address: str, tuning: str, torrent: Path, folder: Path) -> None:
     listening = {"listen_interfaces": f"{address}:{PORT}s", "outgoing_interfaces": address}
-    session = libtorrent.session(_QUIET | _COMMON | _SETTINGS[tuning] | listening)
+    settings: Any = _QUIET | _COMMON | _SETTINGS[tuning] | listening
+    session = libtorrent.session(settings)
     handle = _add(session, torrent, folder, seed=(folder / NAME).exists())
     print("null", flush=True)
     for line in sys.stdin:

@@ -65,6 +65,18 @@ async def test_an_idle_seed_serves_what_no_server_has(bench):
     await all_get([await bench.node("node")], write(seed.store, DATA))
 
 
+async def test_the_tracker_forgets_idle_seeds_that_have_died_or_evicted_the_artifact(bench):
+    hub = await bench.hub()
+    dead, evicted = await bench.seed("dead", b"x"), await bench.seed("evicted", b"x")
+    await until(lambda: not hub.guests)
+    await dead.stop()
+    path_of(evicted.store, artifact := write(evicted.store, b"x")).unlink()
+    asker = m.Contact("node", "")
+    assert len(hub.tracker.contacts(asker, artifact, [])) == 2
+    bench.start((await bench.node("node")).fetch(artifact))
+    await until(lambda: not hub.tracker.contacts(asker, artifact, []))
+
+
 async def test_a_tracker_that_lacks_the_artifact_names_another_server(bench):
     tracker, other = await bench.hub(), await bench.hub()
     await all_get([await bench.node("node", servers=[tracker.address])], write(other.store, DATA))

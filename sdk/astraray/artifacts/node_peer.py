@@ -169,6 +169,7 @@ class NodePeer(Peer):
                 delay += _DIAL_GAP
 
     async def _visit(self, swarm: Swarm, search: _Search, contact: m.Contact, delay: float) -> None:
+        link: Link[Any] | None = None
         try:
             await asyncio.sleep(delay)
             if swarm.settled.is_set() or contact.name in swarm.lines:
@@ -176,11 +177,11 @@ class NodePeer(Peer):
             link = await self._reach(contact, m.Meet(swarm.artifact, swarm.hungry_ticks >= _STARVING_TICKS))
         except OSError as error:
             log.debug("cannot reach %s: %s", contact.name, error)
-            search.unreachable.update([contact.name] if len(search.unreachable) < _REMEMBERED else [])
-            return
         finally:
             search.dialling.discard(contact.name)
-        await swarm.trade(link, contact.name, dialled=True)
+        traded = link and await swarm.trade(link, contact.name, dialled=True)
+        if not traded and len(search.unreachable) < _REMEMBERED:
+            search.unreachable.add(contact.name)
 
     async def _reach(self, contact: m.Contact, meet: m.Meet) -> Link[Any]:
         try:

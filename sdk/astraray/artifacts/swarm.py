@@ -18,7 +18,8 @@ from astraray.errors import InvalidInput, NotFound
 from astraray.links import Link
 
 log = logging.getLogger(__name__)
-_SMALL_PIECE, _LARGE_PIECE = 2**16, 2**18
+_SLOW, _BRISK = (2**16, 2**16), (2**18, 2**20)
+"""The size of a piece, and how much may wait in each buffer on its way out."""
 _ALIVE_TICKS = 4
 _SILENT_TICKS = 16
 _INDEX_PATIENCE = 2
@@ -35,6 +36,7 @@ class _Line:
     arriving: list[bytes] = field(default_factory=list)
     arrived: int = 0
     resting: bool = False
+    backlog: int = 0
 
 
 class Swarm:
@@ -117,18 +119,17 @@ class Swarm:
         self._ask_for_index()
         self._offer()
 
-    async def trade(self, link: Link[Any], name: str, *, dialled: bool) -> None:
-        """Give and take on a link until it ends."""
+    async def trade(self, link: Link[Any], name: str, *, dialled: bool) -> bool:
+        """Give and take on a link until it ends. Return False if the other end turned us away."""
         line = _Line(name, link, self._me if dialled else name)
-        if self.failure or link.transport.is_closing():
-            return link.abort()
-        if old := self.lines.get(name):
-            # When both dial at once, both must keep the same link.
-            if old.dialler < line.dialler:
-                return link.abort()
+        old, heard = self.lines.get(name), False
+        # When both dial at once, both must keep the same link.
+        if self.failure or link.transport.is_closing() or (old and old.dialler < line.dialler):
+            link.abort()
+            return True
+        if old:
             self.drop(old)
         self.lines[name] = line
-        _keep_buffers_short(link)
         giving = asyncio.create_task(self._give(line))
         try:
             if self._names is not None:
@@ -137,6 +138,7 @@ class Swarm:
                 message, body = await link.receive(MAX_INDEX)
                 if self.lines.get(name) is not line:
                     break
+                heard = True
                 await self._hear(line, message, body)
         except ConnectionError as error:
             log.debug("%s: %s", name, error)
@@ -145,6 +147,7 @@ class Swarm:
             self._offer()
             giving.cancel()
             await asyncio.wait([giving])
+        return heard
 
     async def _hear(self, line: _Line, message: object, body: bytes) -> None:
         trader, name, now = self._trader, line.name, time.monotonic()
@@ -221,7 +224,10 @@ class Swarm:
                 self._lose(shard)
                 self._offer()
                 continue
-            size = _LARGE_PIECE if self._trader.brisk else _SMALL_PIECE
+            size, backlog = _BRISK if self._trader.brisk else _SLOW
+            if backlog != line.backlog:
+                line.backlog = backlog
+                _limit_backlog(line.link, backlog)
             for offset in range(0, len(data) or 1, size):
                 neighbour = self._trader.neighbours.get(line.name)
                 if not neighbour or shard not in neighbour.sending:
@@ -304,8 +310,8 @@ class Swarm:
         return done
 
 
-def _keep_buffers_short(link: Link[Any]) -> None:
+def _limit_backlog(link: Link[Any], size: int) -> None:
     """Or the answer to a turn would wait behind megabytes that are going the same way."""
-    link.transport.set_write_buffer_limits(_SMALL_PIECE)
-    with contextlib.suppress(AttributeError, OSError):
-        link.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _SMALL_PIECE)
+    with contextlib.suppress(AttributeError, OSError, RuntimeError):  # it has closed, or the system can't
+        link.transport.set_write_buffer_limits(size)
+        link.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size)

@@ -20,7 +20,7 @@ MOST_NEIGHBOURS = 20
 MOST_TURNS = 16
 TICK = 0.5
 _LEAST_TURNS = 2
-_HANDLING = 0.05
+_HANDLING = 0.07
 """Seconds that a shard may spend in disks and hashes, which further turns must cover."""
 _LEAST_PATIENCE = 1.5
 _REPEATS = 0.1
