@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import errno
 import logging
 import shutil
@@ -42,6 +43,7 @@ class Supplies:
         while True:
             await self._trim()
             await asyncio.sleep(_TRIM_PAUSE)
+            _return_memory()
             await self._untidy.wait()
             self._untidy.clear()
 
@@ -113,6 +115,12 @@ class Supplies:
             return False
         self._peer.forget(evicted)
         return bool(evicted)
+
+
+def _return_memory() -> None:
+    """glibc keeps what the threads of a transfer have freed, unless it is asked."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def describe(what: str, tally: Tally) -> str:
