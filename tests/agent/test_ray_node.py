@@ -171,11 +171,13 @@ async def test_a_lost_worker_costs_its_request_and_its_replacement_serves(head, 
 
 
 async def test_a_head_can_expel_a_worker_whose_raylet_still_answers(head, tmp_path):
-    async with run_ray(worker_spec(tmp_path, "lost", FILES, head.address)) as worker:
-        async with hosting(head, "app:on_worker") as host:
-            await until(lambda: host.claims == {"head", "lost"})
-            await head.expel(worker.id)
-            await until(lambda: host.claims == {"head"})
+    async with (
+        run_ray(worker_spec(tmp_path, "lost", FILES, head.address)) as worker,
+        hosting(head, "app:on_worker") as host,
+    ):
+        await until(lambda: host.claims == {"head", "lost"})
+        await head.expel(worker.id)
+        await until(lambda: host.claims == {"head"})
 
 
 async def test_a_pause_of_nine_seconds_costs_no_restart(tmp_path):
