@@ -40,10 +40,13 @@ async def latest_events(store: Store, app: str, limit: int, before: Cursor | Non
     prefixes = [state.stream(kind, app and app + _SEPARATORS[kind]) for kind in kinds]
     if state.pool and len(state[Node]) + len(state[Claim]) > LARGE:
         wanted = tuple(prefix.encode() for prefix in prefixes)
-        records = [record for record in store.mirror.recent if record.value and record.key.startswith(wanted)]
+        records = [
+            (revision, key, value) for revision, key, value in store.mirror.recent if value and key.startswith(wanted)
+        ]
     else:
-        records = [record for prefix in prefixes for record in await _newest(store, prefix, limit, before)]
-    by_age = {(record.mod_revision, record.key.decode(errors="replace")): record for record in records}
+        found = [record for prefix in prefixes for record in await _newest(store, prefix, limit, before)]
+        records = [(record.mod_revision, record.key, record.value) for record in found]
+    by_age = {(revision, key.decode(errors="replace")): value for revision, key, value in records}
     ages = (age for age in by_age if not age[1].endswith(SNAPSHOT) and (before is None or age < before))
     return [_listed(state, age, by_age[age]) for age in heapq.nlargest(limit, ages)]
 
@@ -57,11 +60,11 @@ async def _newest(store: Store, prefix: str, limit: int, before: Cursor | None) 
     return records
 
 
-def _listed(state: State, age: Cursor, record: Any) -> Event:
+def _listed(state: State, age: Cursor, value: bytes) -> Event:
     kind, _, id = age[1].removeprefix(EVENTS).rpartition("/")[0].partition("/")
     event = Event(kind=kind, id=id.removeprefix(f"{state.pool}/"), revision=age[0], key=age[1], pool=state.pool)
     try:
-        stored = msgspec.json.decode(record.value, type=Stored)
+        stored = msgspec.json.decode(value, type=Stored)
         event.type = msgspec.json.decode(stored.event, type=_Tagged).type
         event.at, event.by, event.why = stored.at, stored.by, stored.why
     except (msgspec.DecodeError, ValueError):

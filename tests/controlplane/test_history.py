@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from astraray_control import commands
+from astraray_control import commands, history
 from astraray_control.audit import verify
 from astraray_control.history import cursors_in, latest_events, merge
 from astraray_control.store import etcd
@@ -98,3 +98,11 @@ async def test_an_unreadable_event_does_not_hide_the_others(busy):
     *others, broken = (await list_events(busy, "ocr", 100)).events
     assert "cannot be read" in broken.why
     assert others[0].type == "Deployed"
+
+
+async def test_a_large_pool_lists_the_same_events_from_its_servers_memory(busy, monkeypatch):
+    from_etcd = await list_events(busy, "ocr", 5)
+    monkeypatch.setattr(history, "LARGE", 0)
+    assert await list_events(busy, "ocr", 5) == from_etcd
+    busy.mirror.recent.clear()
+    assert {event.pool for event in (await list_events(busy, "ocr", 5)).events} == {""}

@@ -5,7 +5,6 @@ import contextlib
 import logging
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import msgspec
 
@@ -28,8 +27,8 @@ class Mirror:
         self._etcd = etcd
         self._states = states
         self._watchers: dict[str, set[asyncio.Event]] = beside._watchers if beside else defaultdict(set)
-        self.recent: deque[Any] = deque(maxlen=_RECENT)
-        """The records of the latest events."""
+        self.recent: deque[tuple[int, bytes, bytes]] = deque(maxlen=_RECENT)
+        """The revision, key and value of the latest events."""
         self.revision = 0
         self.synced = asyncio.Event()
 
@@ -109,7 +108,7 @@ class Mirror:
                 for event in reply.events:
                     record = event.kv
                     if (key := record.key).startswith(_EVENTS):
-                        self.recent.append(record)
+                        self.recent.append((record.mod_revision, key, record.value))
                     else:
                         self._take(key, None if event.type == _DELETE else record.value, record.mod_revision, topics)
                 if reply.events:
