@@ -18,7 +18,6 @@ from astraray.links import split_address
 from astraray.routing.tables import Routers
 from astraray_ops.local_layout import free_ports
 from astraray_proto import api_pb2 as pb
-from astraray_proto.internal_pb2 import RelayedReports
 from astraray_proto.internal_pb2_grpc import NodesStub
 from benchmarks.control_plane import control_plane
 from tests.controlplane.servers import until
@@ -146,7 +145,7 @@ async def test_mistakes_with_pools_and_relays_are_refused_with_their_cause():
         node = plane.keys.fleet.issue(tls.Identity.at(plane.folder / "node"), [tls.node_identity("n")])
         channels = Channels.to_servers([f"{host}:{port + 1}"], plane.keys.fleet.pem.decode(), identity=node)
         with pytest.raises(grpc.aio.AioRpcError, match="the role 'node' may not call"):
-            await NodesStub(channels.current).Relay(iter([RelayedReports()])).read()
+            await NodesStub(channels.current).Relay().read()
         await channels.close()
 
 

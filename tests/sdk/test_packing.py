@@ -118,9 +118,9 @@ def test_no_password_of_an_index_is_sent(app, store):
 
 
 def test_links_to_shared_code_are_sent_as_what_they_lead_to(app, store, tmp_path):
-    write(tmp_path / "shared", {"lib/a.py": "a", "b.py": "b"})
-    (app / "lib").symlink_to("../shared/lib")
-    (app / "b.py").symlink_to(tmp_path / "shared/b.py")
+    write(tmp_path / "common", {"lib/a.py": "a", "b.py": "b"})
+    (app / "lib").symlink_to("../common/lib")
+    (app / "b.py").symlink_to(tmp_path / "common/b.py")
     assert sent(app, store) == {"app.py": b"print('hello')", "lib/a.py": b"a", "b.py": b"b"}
 
 

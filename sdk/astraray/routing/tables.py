@@ -160,7 +160,8 @@ class Routers:
         return changed is not None
 
     def _tell(self, app: str) -> None:
-        self._routers[app].unconfirmed = self._unreachable if self._problem else ""
+        # A client should hear that no fleet is running. A gateway may merely have started before its servers.
+        self._routers[app].unconfirmed = self._unreachable if self._problem and self._hello.app else ""
         self._routers[app].follow(self.table.apps.get(app))
 
     def _load(self) -> None:
