@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from astraray.channels import Channels
+from astraray.channels import Channels, honour_cancellation
 from astraray.links import TICK
 from astraray_control.ledger import Ledger
 from astraray_control.model.apps import App
@@ -135,7 +135,7 @@ class Newsroom:
                 async for news in call:
                     self._take(self._heard.setdefault(address, _Heard()), news)
             except grpc.aio.AioRpcError:
-                pass
+                honour_cancellation()
             finally:
                 call.cancel()
                 if self._heard.pop(address, None):

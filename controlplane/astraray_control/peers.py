@@ -59,6 +59,7 @@ class Peers(internal_pb2_grpc.PeersServicer):
                     changed.clear()
                     whole = False
                     yield routes
+                    await asyncio.sleep(min(len(routes.added) / 50, 1))  # a flood is cheaper in large messages
                 await asyncio.sleep(TICK / 4)
         finally:
             listings.followers.remove(follower)

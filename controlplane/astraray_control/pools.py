@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from astraray.channels import BROKEN, Channels, error_of
+from astraray.channels import BROKEN, Channels, error_of, honour_cancellation
 from astraray.errors import AstraRayError, Unavailable
 from astraray_control.indexes.listings import Place
 from astraray_control.ledger import Ledger
@@ -89,7 +89,7 @@ class Pools:
                             break
                         self._take(pool, routes)
                 except grpc.aio.AioRpcError:
-                    pass
+                    honour_cancellation()
                 finally:
                     call.cancel()
             await asyncio.sleep(1)

@@ -92,6 +92,7 @@ class Relay:
             return
         self._position, self._heartbeat = (common.epoch, common.revision), common.heartbeat
         self.unwelcomed.difference_update(wanted.nodes)
+        self.unwelcomed = self.unwelcomed or set()  # an emptied set keeps its table
         for name in self.names.keys() & wanted.nodes.keys():
             had, running = self.claims.pop(name, {}), name not in self.draining
             if claims := {told.claim: running and not told.stop for told in wanted.nodes[name].assignments}:

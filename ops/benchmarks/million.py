@@ -4,7 +4,7 @@ Each pool has its own etcd and one server, and the root store has an eleventh et
 machine. Nodes heartbeat every 30 s here, not each second. The clock covers everything: starting the processes, a
 million joins, the deploy, and the last cluster's arrival in the routing tables.
 
-The etcds run with GOGC=25, which trades some of their CPU time for a smaller heap. Memory is the peak of the sum of all
+The etcds run with GOGC=40, which trades some of their CPU time for a smaller heap. Memory is the peak of the sum of all
 resident sizes, so it includes the pages of etcd's files.
 
 A cluster has arrived when every server counts it as ready, and so offers it to its routers. To check that, the routes
@@ -117,6 +117,6 @@ if __name__ == "__main__":
     parser.add_argument("--nodes", type=int, default=1_000_000)
     parser.add_argument("--pools", type=int, default=10)
     options = parser.parse_args()
-    os.environ |= {"GOGC": "25", "GODEBUG": "madvdontneed=1"}
+    os.environ["GOGC"] = "40"
     gc.set_threshold(50_000, 20, 100)
     uvloop.run(main(options.nodes, options.pools))

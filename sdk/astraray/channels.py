@@ -79,6 +79,7 @@ class Channels:
         return self._open[address]
 
     def failed(self, channel: grpc.aio.Channel) -> None:
+        honour_cancellation()
         if channel is self.current:
             self.addresses.append(self.addresses.pop(0))
 
@@ -104,6 +105,12 @@ class Channels:
     async def close(self) -> None:
         for channel in self._open.values():
             await channel.close()
+
+
+def honour_cancellation() -> None:
+    """A task that is cancelled just as its call fails sees only the failure. A loop that retries must ask."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
 
 
 def error_of(failure: grpc.aio.AioRpcError, unreachable: str) -> AstraRayError:

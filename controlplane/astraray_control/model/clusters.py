@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from astraray.manifest import HEAD, Resources
 from astraray_control.model.apps import app_topic
-from astraray_control.store.state import Conflict, Entity, Event
+from astraray_control.store.state import Conflict, Entity, Event, common
 
 Tier = Literal["cheap", "stable", "mixed"]
 
@@ -94,6 +94,13 @@ class Claim(Entity, frozen=True, omit_defaults=True):
     app_fault: bool = False
     restarts: int = 0
     restart_cause: str = ""
+
+    def share_memory(self, old: "Claim | None") -> None:
+        if old:
+            for name in ("id", "cluster", "node"):
+                force_setattr(self, name, getattr(old, name))
+        force_setattr(self, "app", common(self.app))
+        force_setattr(self, "resources", common(self.resources))
 
     def group(self) -> str:
         return self.app

@@ -8,13 +8,11 @@ from msgspec.structs import force_setattr, replace
 
 from astraray.manifest import Resources
 from astraray_control.model.apps import app_topic
-from astraray_control.store.state import Conflict, Entity, Event
+from astraray_control.store.state import Conflict, Entity, Event, common
 
 _KEPT_RUNTIMES = 8
 _STRIKES_FADE = 600
 _LONGEST_AVOIDANCE = 3600
-# Each returns the first of the equal values that it was given. Most nodes have most things in common.
-_common = lru_cache(4096)(lambda value: value)
 _common_labels = lru_cache(4096)(dict[str, str])
 
 
@@ -117,12 +115,12 @@ class Node(Entity, frozen=True, omit_defaults=True):
         if old and old.machine == machine:
             force_setattr(self, "machine", old.machine)
         else:
-            force_setattr(machine, "platform", _common(machine.platform))
-            force_setattr(machine, "capacity", _common(machine.capacity))
+            force_setattr(machine, "platform", common(machine.platform))
+            force_setattr(machine, "capacity", common(machine.capacity))
             if machine.labels:
                 force_setattr(machine, "labels", _common_labels(tuple(machine.labels.items())))
-        force_setattr(self, "server", _common(self.server))
-        force_setattr(self, "free", _common(self.free))
+        force_setattr(self, "server", common(self.server))
+        force_setattr(self, "free", common(self.free))
 
     def topics(self) -> list[str]:
         return [app_topic(app_of(claim)) for claim in self.claimed] if self.lost or self.draining else []

@@ -12,6 +12,7 @@ from astraray_control.store.mirror import Mirror
 from astraray_control.store.state import Draft, Entity, Ref, State, Step
 
 __all__ = ["Step", "Store"]
+_LARGE = 50_000
 
 
 class Store:
@@ -75,11 +76,13 @@ class Store:
     def _batches(
         self, drafts: list[Draft], ends: Mapping[Ref, int], by: str, guards: Sequence[Any]
     ) -> Iterator[etcd.Batch]:
-        at, batch = now(), etcd.Batch(guards)
+        # etcd keeps its last 5,000 requests in memory, and a large store soon makes that many.
+        limit = etcd.BATCH_BYTES // 4 if self.state.size > _LARGE else etcd.BATCH_BYTES
+        at, batch = now(), etcd.Batch(guards, limit)
         for draft in drafts:
             if batch.full:
                 yield batch
-                batch = etcd.Batch(guards)
+                batch = etcd.Batch(guards, limit)
             batch.add(self._conditions(draft, ends), writes(self.state, draft, ends, at, by))
         if drafts:
             yield batch

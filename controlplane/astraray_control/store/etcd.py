@@ -13,11 +13,14 @@ from astraray.errors import AstraRayError, InvalidInput, Unavailable
 from astraray.tls import Identity, is_loopback
 
 _TIMEOUT = 3
-_BATCH_TIMEOUT = 10
+_SCAN_TIMEOUT = 10
+_BATCH_TIMEOUT = 30
 # Nested transactions share etcd's limit of 128 operations by depth, so 16 groups of 16 leave 95 for each.
 _FAN = 16
 BATCH = _FAN * _FAN
-_FULL_BATCH = 2**17  # small enough that etcd works on one while we make the next
+BATCH_BYTES = 2**17
+"""Small enough that etcd works on one batch while we make the next."""
+_SMALL_BATCH = 2**13
 _PAGE = 5000
 _MOD = rpc.Compare.MOD
 # A member that is cut off from its leader then says so, instead of keeping a watch silent.
@@ -61,17 +64,18 @@ class Condition(NamedTuple):
 class Batch:
     """Many small transactions in one request, each with its own conditions."""
 
-    def __init__(self, guards: Sequence[Any] = ()) -> None:
+    def __init__(self, guards: Sequence[Any] = (), limit: int = BATCH_BYTES) -> None:
         # etcd overlooks nested puts when it is full. This one, which never runs, makes it refuse the request.
         self.request = rpc.TxnRequest(failure=[put("never", b"")])
         self.guarded = self.request.success.add().request_txn
         self.guarded.compare.extend(guards)
         self.count = 0
-        self._size = 0
+        self.size = 0
+        self._limit = limit
 
     @property
     def full(self) -> bool:
-        return self.count == BATCH or self._size > _FULL_BATCH
+        return self.count == BATCH or self.size > self._limit
 
     def add(self, conditions: Iterable[Condition], writes: Iterable[tuple[str, bytes | None, str]]) -> None:
         """Each write is a key, its value or None to delete it, and the end of a range to delete."""
@@ -94,8 +98,8 @@ class Batch:
             else:
                 addition = operate().request_put
                 addition.key, addition.value = key.encode(), value
-                self._size += len(value)
-            self._size += 2 * len(key)
+                self.size += len(value)
+            self.size += 2 * len(key)
 
 
 class Etcd:
@@ -147,7 +151,9 @@ class Etcd:
 
     async def send(self, batch: Batch) -> tuple[list[bool], int]:
         """Return which of a batch's transactions committed, and etcd's revision."""
-        reply = await self._call(rpc.KVStub, "Txn", batch.request, _BATCH_TIMEOUT if batch.count > _FAN else _TIMEOUT)
+        reply = await self._call(
+            rpc.KVStub, "Txn", batch.request, _BATCH_TIMEOUT if batch.size > _SMALL_BATCH else _TIMEOUT
+        )
         groups = reply.responses[0].response_txn.responses
         outcomes = [own.response_txn.succeeded for group in groups for own in group.response_txn.responses]
         return outcomes or [False] * batch.count, reply.header.revision
@@ -197,7 +203,7 @@ class Etcd:
                 return await self._call(rpc.KVStub, "Range", request)
             except Unavailable:
                 continue
-        return await self._call(rpc.KVStub, "Range", request, _BATCH_TIMEOUT if request.range_end else _TIMEOUT)
+        return await self._call(rpc.KVStub, "Range", request, _SCAN_TIMEOUT if request.range_end else _TIMEOUT)
 
     async def _call(self, stub: Any, method: str, request: Any, timeout: float = _TIMEOUT) -> Any:
         channel = self._channels.current

@@ -27,6 +27,7 @@ def command(folder: Path, authority: Authority, port: int, peer_port: int, progr
         # A lone member elects itself, and every start waits for that.
         "heartbeat-interval": 40,
         "election-timeout": 200,
+        "snapshot-count": 500,  # it holds its requests in memory until a snapshot
         "quota-backend-bytes": 8 * 2**30,
         "logger": "zap",
         "log-level": "error",

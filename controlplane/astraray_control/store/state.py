@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -13,6 +14,8 @@ ENDED = ROOT + "ended/"
 FORMAT_KEY = ROOT + "format"
 FORMAT = 1
 SNAPSHOT = "snapshot"
+common: Callable[[Any], Any] = lru_cache(4096)(lambda value: value)
+"""Returns the first of the equal values that it was given lately. Most entities have most things in common."""
 
 
 class Entity(Struct, frozen=True, kw_only=True, gc=False):
@@ -88,6 +91,10 @@ class State:
 
     def __getitem__(self, kind: type[E]) -> Mapping[str, E]:
         return self._tables[kind]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self._tables.values()))
 
     def of(self, kind: type[E], app: str) -> Mapping[str, E]:
         return self._groups.get((kind, app), {})

@@ -11,7 +11,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from astraray import tls
-from astraray.channels import Channels, error_of
+from astraray.channels import Channels, error_of, honour_cancellation
 from astraray.errors import AstraRayError, NotFound, Unavailable
 from astraray.folders import write_private
 from astraray.links import TICK, Link, dial
@@ -107,6 +107,7 @@ class Routers:
                 try:
                     await self._watch(channel)
                 except grpc.aio.AioRpcError as failure:
+                    honour_cancellation()
                     if failure.code() is grpc.StatusCode.INTERNAL and "from Core" in (failure.details() or ""):
                         await asyncio.sleep(0.01)
                         continue  # our write raced with the call's end, and gRPC lost the status
