@@ -25,6 +25,7 @@ __all__ = ["App", "Fleet", "connect"]
 
 Priority = Literal["live", "batch"]
 WAIT = 3600.0
+_CANCELS = 4
 
 
 def connect(fleet: str | os.PathLike[str] | None = None, *, subset: int = SUBSET) -> "Fleet":
@@ -170,8 +171,10 @@ class Fleet:
 
     async def _drop(self, app: str) -> None:
         _, task = self._feeds.pop(app)
-        task.cancel()
-        await asyncio.wait([task])
+        for _ in range(_CANCELS):  # gRPC can swallow one, and hanging up must never hang
+            task.cancel()
+            if (await asyncio.wait([task], timeout=0.5))[0]:
+                return
 
 
 class App:
