@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 from hypothesis import settings
@@ -7,6 +8,8 @@ from hypothesis import settings
 os.environ.setdefault("ASTRARAY_CACHE", str(Path(__file__).parents[1] / "build" / "cache"))
 os.environ.pop("ASTRARAY_FLEET", None)
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+# A shell's background jobs ignore SIGINT, and so would every process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
