@@ -94,7 +94,7 @@ async def relayed(nodes: int, seconds: float) -> dict[str, float]:
         def replaced() -> bool:
             return sum(len(relay.claims.keys() - relay.draining) for relay in plane.relays) >= len(holders)
 
-        replace_s = await until(replaced, 300, "replacing", 0.05) - start
+        replace_s = await until(replaced, 300, "replacing", 0.1) - start
         note(f"CPU seconds to replace them: { {k: round(it - before[k], 1) for k, it in plane.cpu_seconds().items()} }")
         await settle()
         return {

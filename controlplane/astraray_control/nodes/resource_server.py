@@ -89,8 +89,10 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
                 if made := await self._next_wanted(stream, message.nodes.get_or_create):
                     self._stamped(message.common)
                     yield message
-                    # Each change sends a node's whole set, so in a burst it pays to let some changes gather.
-                    await asyncio.sleep(_PAUSE_PER_CLAIM * sum(len(wanted.assignments) for _, wanted in made))
+                    # A message costs more than a node in it, and each change sends the node's whole set.
+                    pause = _PAUSE_PER_CLAIM * sum(len(wanted.assignments) for _, wanted in made)
+                    full = len(made) == _NODES_AT_ONCE
+                    await asyncio.sleep(max(pause, 0 if full else self._world.origin.heartbeat / 10))
 
     @contextlib.asynccontextmanager
     async def _stream(

@@ -35,7 +35,7 @@ def last_line(cause: str) -> str:
 def tend(scene: Scene, cluster: Cluster) -> list[Step]:
     """The first stage that has anything to do decides, so each may count on the earlier ones being done."""
     members = scene.members(cluster.id)
-    for stage in (_release, _follow_head, _evacuate):
+    for stage in (_make_way, _release, _follow_head, _evacuate):
         if steps := list(stage(scene, cluster, members)):
             return steps
     return []
@@ -51,6 +51,13 @@ def gaps(scene: Scene, cluster: Cluster) -> list[str]:
 def drain(cluster: Cluster, why: str) -> Step:
     # The workers stay until the head has finished its requests.
     return [Change(cluster.id, ClusterDraining(), why), Change(cluster.head, ClaimStopping(), why)]
+
+
+def _make_way(scene: Scene, cluster: Cluster, members: list[Claim]) -> Iterator[Step]:
+    """The least that lets an evicted cluster be replaced. In a mass eviction, clearing up after it can wait."""
+    head, node = scene.claims.get(cluster.head), scene.nodes.get(cluster.node)
+    if cluster.state != "draining" and head and head.state == "ended" and not head.failure and node and node.draining:
+        yield [Change(cluster.id, ClusterDraining(), f"its head's node {node.name} is draining")]
 
 
 def _release(scene: Scene, cluster: Cluster, members: list[Claim]) -> Iterator[Step]:
