@@ -22,11 +22,13 @@ class Control:
         if self.name == LOCAL:
             self.unreachable = f"no fleet is running (nothing answers at {where}); start it with `astraray up`"
 
-    async def ask(self, method: str, request: Message, *, patient: bool = False, timeout: float = 30) -> Any:
+    async def ask(
+        self, method: str, request: Message, *, stub: type[Any] = FleetStub, patient: bool = False, timeout: float = 30
+    ) -> Any:
         """Call the API on whichever server answers. Commands carry ids, so every method is safe to repeat."""
 
         async def attempt(channel: grpc.aio.Channel) -> Any:
-            return await getattr(FleetStub(channel), method)(request, timeout=timeout)
+            return await getattr(stub(channel), method)(request, timeout=timeout)
 
         try:
             return await self.channels.call(attempt, _FAILOVER if patient or len(self.channels.addresses) > 1 else 0)
