@@ -9,10 +9,11 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from astraray import deploying, folders, values
+from astraray import deploying, folders, logs, values
 from astraray.artifacts import direct
 from astraray.control import Control
 from astraray.errors import DeadlineExceeded, InvalidInput, NotFound
+from astraray.logs import LogLine
 from astraray.manifest import MAX_CLUSTERS, check_name
 from astraray.mapping import map_items
 from astraray.progress import Progress, silent
@@ -241,6 +242,22 @@ class App:
 
     async def status(self) -> AppStatus:
         return view(await self._control.ask("GetApp", pb.GetAppRequest(app=self.name)), AppStatus)
+
+    def logs(
+        self,
+        *,
+        follow: bool = False,
+        version: int | None = None,
+        cluster: str | None = None,
+        request_id: str | None = None,
+        since: float | None = None,
+        tail: int | None = None,
+    ) -> AsyncGenerator[LogLine]:
+        """Yield the last `tail` lines of the app's output, oldest first, and with `follow` each new one.
+
+        `since` is on the clock of `time.time()`. `tail` is 100 by default, or 10,000 with `since` or `request_id`.
+        """
+        return logs.read(self._control, logs.query(self.name, version, cluster, request_id, since, tail), follow)
 
     async def scale(
         self,

@@ -5,12 +5,13 @@ import concurrent.futures
 import functools
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import uvloop
 
 from astraray import aio
+from astraray.logs import LogLine
 from astraray.progress import Progress, silent
 from astraray.routing.tables import SUBSET
 from astraray.views import Result
@@ -39,6 +40,24 @@ def _wait(work: Coroutine[Any, Any, T]) -> T:
         return future.result()
     finally:
         future.cancel()  # after Ctrl-C
+
+
+def _iterate(items: AsyncGenerator[T]) -> Iterator[T]:
+    turn = asyncio.Lock()
+
+    async def advance() -> T | None:
+        async with turn:
+            return await anext(items, None)
+
+    async def finish() -> None:
+        async with turn:
+            await items.aclose()
+
+    try:
+        while (item := _wait(advance())) is not None:
+            yield item
+    finally:
+        _start(finish())
 
 
 def _blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
@@ -136,22 +155,30 @@ class App:
 
         at_hand = isinstance(inputs, Mapping | list | tuple | range | str | bytes)
         results = self._twin.map(inputs if at_hand else read(), keyed=keyed, deadline=deadline, priority=priority)
-        turn = asyncio.Lock()
-
-        async def advance() -> Result | None:
-            async with turn:
-                return await anext(results, None)
-
-        async def finish() -> None:
-            async with turn:
-                await results.aclose()
-
         try:
-            while (result := _wait(advance())) is not None:
-                yield result
+            yield from _iterate(results)
         finally:
-            _start(finish())
             reader.shutdown(wait=False)
+
+    def logs(
+        self,
+        *,
+        follow: bool = False,
+        version: int | None = None,
+        cluster: str | None = None,
+        request_id: str | None = None,
+        since: float | None = None,
+        tail: int | None = None,
+    ) -> Iterator[LogLine]:
+        """Yield the last `tail` lines of the app's output, oldest first, and with `follow` each new one.
+
+        `since` is on the clock of `time.time()`. `tail` is 100 by default, or 10,000 with `since` or `request_id`.
+        """
+        return _iterate(
+            self._twin.logs(
+                follow=follow, version=version, cluster=cluster, request_id=request_id, since=since, tail=tail
+            )
+        )
 
     call = _blocking(aio.App.call)
     request = _blocking(aio.App.request)
