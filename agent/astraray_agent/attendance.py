@@ -12,7 +12,7 @@ import grpc
 
 from astraray.channels import Channels, error_of
 from astraray.errors import InvalidInput
-from astraray_proto.internal_pb2 import Machine, Report, Wanted
+from astraray_proto.internal_pb2 import Assignment, Machine, Report, Wanted
 from astraray_proto.internal_pb2_grpc import NodesStub
 
 log = logging.getLogger(__name__)
@@ -58,8 +58,11 @@ class Attendance:
     ) -> None:
         call = NodesStub(channel).Attend()
         reporting = asyncio.create_task(self._report(call, report))
+        sent: dict[str, Assignment] = {}
         try:
             async for wanted in call:
+                wanted.assignments.extend(sent[claim] for claim in wanted.unchanged)
+                sent = {assignment.claim: assignment for assignment in wanted.assignments}
                 self.connected, self._heartbeat = True, wanted.heartbeat or 1
                 self._channels.learn(server.nodes for server in wanted.servers)
                 # A server that lags must not stop work that a newer one has asked for.

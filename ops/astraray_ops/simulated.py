@@ -72,6 +72,8 @@ class Relay:
             reporting = asyncio.create_task(self._report(call))
             try:
                 async for wanted in call:
+                    if (wanted.common.epoch, wanted.common.revision) < self._position:
+                        break  # this server lags, and its next message would build on this one
                     self._obey(wanted)
             except grpc.aio.AioRpcError as failure:
                 error = error_of(failure, "no server answers")
@@ -88,14 +90,15 @@ class Relay:
     def _obey(self, wanted: RelayedWanted) -> None:
         common = wanted.common
         self._channels.learn(server.nodes for server in common.servers)
-        if (common.epoch, common.revision) < self._position:
-            return
         self._position, self._heartbeat = (common.epoch, common.revision), common.heartbeat
         self.unwelcomed.difference_update(wanted.nodes)
         self.unwelcomed = self.unwelcomed or set()  # an emptied set keeps its table
         for name in self.names.keys() & wanted.nodes.keys():
             had, running = self.claims.pop(name, {}), name not in self.draining
-            if claims := {told.claim: running and not told.stop for told in wanted.nodes[name].assignments}:
+            own = wanted.nodes[name]
+            claims = {claim: had[claim] for claim in own.unchanged}
+            claims |= {told.claim: running and not told.stop for told in own.assignments}
+            if claims:
                 self.claims[name] = claims
             self.held += len(claims) - len(had)
             if claims != had and self.starts_claims:

@@ -359,6 +359,7 @@ class Wanted(_message.Message):
     ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     SERVERS_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
+    UNCHANGED_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     revision: _builtins.int
     heartbeat: _builtins.float
@@ -367,6 +368,10 @@ class Wanted(_message.Message):
     def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]: ...
     @_builtins.property
     def servers(self) -> _containers.RepeatedCompositeFieldContainer[_api_pb2.Server]: ...
+    @_builtins.property
+    def unchanged(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The rest of its claims, whose assignments are as they were last sent on this stream."""
+
     def __init__(
         self,
         *,
@@ -375,10 +380,11 @@ class Wanted(_message.Message):
         assignments: _abc.Iterable[Global___Assignment] | None = ...,
         servers: _abc.Iterable[_api_pb2.Server] | None = ...,
         heartbeat: _builtins.float = ...,
+        unchanged: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "epoch", b"epoch", "heartbeat", b"heartbeat", "revision", b"revision", "servers", b"servers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "epoch", b"epoch", "heartbeat", b"heartbeat", "revision", b"revision", "servers", b"servers", "unchanged", b"unchanged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -472,7 +478,7 @@ class RelayedWanted(_message.Message):
 
     @_builtins.property
     def nodes(self) -> _containers.MessageMap[_builtins.str, Global___Wanted]:
-        """By node, only its assignments."""
+        """By node, only its claims."""
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from astraray import tls
 from astraray.channels import Channels
 from astraray_control.keys import Keys
 from astraray_control.model.apps import App
-from astraray_control.model.clusters import Cluster
+from astraray_control.model.clusters import Claim, Cluster
 from astraray_control.model.fleet import Owner, Server
 from astraray_control.model.nodes import Node
 from astraray_control.scheduling.scheduler import owner_of
@@ -40,7 +40,7 @@ class ControlPlane:
     def __init__(self, folder, endpoints, stack, background):
         self._folder, self._endpoints, self._stack, self._background = folder, endpoints, stack, background
         self.keys = Keys(folder / "keys")
-        self.tasks, self.apis, self.demand = {}, {}, 0
+        self.tasks, self.apis, self.demand, self.told = {}, {}, 0, []
 
     async def start_server(self, name):
         port, ready = three_free_ports(), asyncio.Event()
@@ -87,7 +87,8 @@ class ControlPlane:
                 yield Report(claims=[ClaimReport(claim=id, phase=phase, demand=load) for id, phase in phases.items()])
 
         async for wanted in stub.Attend(reports()):
-            assigned = wanted.assignments
+            self.told.append(wanted)
+            assigned = [*wanted.assignments, *(told for told in assigned if told.claim in wanted.unchanged)]
 
 
 @pytest.fixture
@@ -118,6 +119,15 @@ async def test_load_that_one_server_hears_scales_an_app_that_another_schedules(p
     plane.demand = 0
     await plane.status(lambda status: len(status.clusters) == 1)
     assert await problems(plane.ledger) == []
+
+
+async def test_a_node_is_sent_only_the_claims_that_changed(plane):
+    await plane.deploy()
+    [first] = await until(lambda: list(plane.world.pool[Claim]))
+    await plane.apis[OTHER].Scale(pb.ScaleRequest(app="ocr", min_clusters=2))
+    await plane.status(lambda status: status.ready == 2)
+    [second] = plane.told[-1].assignments
+    assert (plane.told[-1].unchanged, second.claim != first) == ([first], True)
 
 
 async def test_a_repeated_command_is_answered_again_and_not_applied_again(plane):

@@ -1,6 +1,6 @@
 """All that one node should be running."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from statistics import fmean
 
 from astraray.manifest import HEAD
@@ -11,10 +11,15 @@ from astraray_control.model.stores import Blueprint, World
 from astraray_proto.internal_pb2 import Assignment, Wanted
 
 
-def assign(wanted: Wanted, world: World, node: Node, secret_of: Callable[[str], bytes]) -> None:
-    """Fill in a node's assignments. The world must know their versions."""
+def assign(
+    wanted: Wanted, world: World, node: Node, secret_of: Callable[[str], bytes], changed: Collection[str] | None = None
+) -> None:
+    """Fill in a node's assignments, or only those that have `changed`. The world must know their versions."""
     claims, clusters = world.pool[Claim], world.pool[Cluster]
     for id, share in node.claimed.items():
+        if changed is not None and id not in changed:
+            wanted.unchanged.append(id)
+            continue
         claim = claims[id]
         cluster = clusters[claim.cluster]
         blueprint = world.blueprints(cluster.app, cluster.version)[cluster.shape]

@@ -45,8 +45,8 @@ class _Stream:
     def __init__(self) -> None:
         self.connection = secrets.token_hex(6)
         self.machines: dict[str, bytes] = {}
-        self.due: dict[str, None] = {}
-        """Nodes whose wanted sets are to be sent."""
+        self.due: dict[str, set[str] | None] = {}
+        """Nodes whose wanted sets are to be sent, each with the claims that have changed, or None for all."""
         self.wake = asyncio.Event()
         self.problem: AstraRayError | None = None
 
@@ -89,7 +89,7 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
                 if made := await self._next_wanted(stream, message.nodes.get_or_create):
                     self._stamped(message.common)
                     yield message
-                    # A message costs more than a node in it, and each change sends the node's whole set.
+                    # A message costs more than a node in it, and a node more than a claim, so let them gather.
                     pause = _PAUSE_PER_CLAIM * sum(len(wanted.assignments) for _, wanted in made)
                     full = len(made) == _NODES_AT_ONCE
                     await asyncio.sleep(max(pause, 0 if full else self._world.origin.heartbeat / 10))
@@ -170,24 +170,23 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
             raise stream.problem
         await self._ledger.pool.mirror.synced.wait()
         names = list(itertools.islice(stream.due, _NODES_AT_ONCE))
-        if not all(self._world.blueprints(*version) for version in self._versions_on(names)):
+        if not all(self._world.blueprints(*version) for version in self._versions_on(stream, names)):
             await asyncio.sleep(TICK)  # our copy of the root store lags, and to leave a claim out would stop it
             return []
         made = []
         for name in names:
-            del stream.due[name]
+            changed = stream.due.pop(name)
             node, told = self._nodes.get(name), stream.machines.get(name)
             if node and told and node.machine.boot == Machine.FromString(told).boot:
-                assign(wanted := blank(name), self._world, node, self._keys.cluster_secret)
+                assign(wanted := blank(name), self._world, node, self._keys.cluster_secret, changed)
                 made.append((name, wanted))
         if not stream.due:
             stream.wake.clear()
         return made
 
-    def _versions_on(self, names: list[str]) -> set[tuple[str, int]]:
-        claims = self._world.pool[Claim]
-        held = (claims[id] for name in names if name in self._nodes for id in self._nodes[name].claimed)
-        return {(claim.app, claim.version) for claim in held}
+    def _versions_on(self, stream: _Stream, names: list[str]) -> set[tuple[str, int]]:
+        ids = (id for name in names if name in self._nodes for id in stream.due[name] or self._nodes[name].claimed)
+        return {(claim.app, claim.version) for claim in map(self._world.pool[Claim].get, ids) if claim}
 
     def _stamped(self, wanted: Wanted) -> Wanted:
         origin = self._world.origin
@@ -198,9 +197,12 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
 
     # What changes in the store
 
-    def _tell(self, name: str) -> None:
+    def _tell(self, name: str, claim: str = "") -> None:
         if stream := self._streams.get(name):
-            stream.due[name] = None
+            if not claim:
+                stream.due[name] = None
+            elif (changed := stream.due.setdefault(name, set())) is not None:
+                changed.add(claim)
             stream.wake.set()
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
@@ -217,9 +219,9 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
             return
         claim = new or old
         assert claim
-        self._tell(claim.node)
+        self._tell(claim.node, claim.id)
         if not (old and new) and (cluster := self._world.pool[Cluster].get(claim.cluster)):
-            self._tell(cluster.node)
+            self._tell(cluster.node, cluster.head)
         if old is None and self._reports.get(claim.node):  # the node may have reported it before we heard of it
             self._note(claim.node)
 
