@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from astraray.errors import AstraRayError
-from astraray_ops.cli import admin, agent, apps, artifacts, calls, daemons, fleets
+from astraray_ops.cli import admin, agent, apps, artifacts, calls, daemons, fleets, installing
 
 _MOST_FILES = 65536
 
@@ -30,9 +30,11 @@ def astraray(fleet: str | None) -> None:
         os.environ["ASTRARAY_FLEET"] = fleet
 
 
-for module in (admin, agent, apps, artifacts, calls, daemons, fleets):
+for module in (admin, agent, apps, artifacts, calls, daemons, fleets, installing):
     for command in module.COMMANDS:
         astraray.add_command(command)
+for command in installing.ADMIN_COMMANDS:
+    admin.admin.add_command(command)
 
 
 def main() -> NoReturn:

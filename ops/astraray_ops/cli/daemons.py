@@ -60,6 +60,7 @@ def server(
     from astraray_control.store import own_etcd
     from astraray_ops.daemon import run_daemon
     from astraray_ops.etcd_access import child_etcd, client_identity
+    from astraray_ops.key_parcels import existing_keys
 
     host = advertise or listen
     if host in ("0.0.0.0", "::"):
@@ -72,7 +73,9 @@ def server(
     gc.set_threshold(50_000, 20, 100)
 
     async def start(ready: Callable[[], None]) -> None:
-        secrets = Keys(keys or state / "keys")
+        # An etcd that trusts the fleet's own CA would never trust keys that are made only now.
+        on_our_ca = not etcd_cert and any(url.startswith("https://") for url in _urls(etcd))
+        secrets = (existing_keys if on_our_ca else Keys)(keys or state / "keys")
         files = [etcd_ca, etcd_cert, etcd_key]
         identity = client_identity(state, endpoints, files, secrets.etcd)
         # So `astraray admin etcdctl --state DIR/pool` reaches the pool's etcd.
