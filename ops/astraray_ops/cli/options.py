@@ -28,6 +28,15 @@ def size(context: click.Context, parameter: click.Parameter, text: str | None) -
     return parse_size(text) if text else None
 
 
+def _address(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[str, int] | None:
+    if text is None:
+        return None
+    host, colon, port = text.strip().rpartition(":")
+    if not (colon and port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 2**16):
+        raise click.BadParameter(f"{text!r} is not HOST:PORT, such as 127.0.0.1:7490, or :7490 for every address")
+    return host.strip("[]"), int(port)
+
+
 PATH = click.Path(path_type=Path)
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -46,6 +55,12 @@ state = click.option(
     metavar="DIR",
     callback=lambda context, _, path: (path or folders.home() / context.command.name).absolute(),
     help="Its own folder. Default: one in $ASTRARAY_HOME.",
+)
+metrics = click.option(
+    "--metrics",
+    callback=_address,
+    metavar="HOST:PORT",
+    help="Serve /metrics, /healthz and /readyz here, on plain HTTP.",
 )
 drain_timeout = click.option(
     "--drain-timeout",
