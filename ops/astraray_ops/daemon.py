@@ -13,6 +13,7 @@ import uvloop
 
 from astraray.errors import InvalidInput
 from astraray_ops.pidfile import pid_file
+from astraray_ops.systemd import readiness
 
 Serve = Callable[[Callable[[], None]], Coroutine[Any, Any, None]]
 
@@ -27,10 +28,12 @@ def run_daemon(role: str, state: Path, serve: Serve) -> None:
     pid_file(state).name(os.getpid())
     ready_file(state).unlink(missing_ok=True)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    tell_systemd = readiness()
 
     def ready() -> None:
         with contextlib.suppress(OSError):  # a full disk must not stop what is running
             ready_file(state).touch()
+        tell_systemd()
 
     loop = uvloop.new_event_loop()
     serving = loop.create_task(serve(ready))
