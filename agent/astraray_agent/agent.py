@@ -7,7 +7,7 @@ import secrets
 import signal
 import socket
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from astraray import folders, tls
@@ -22,6 +22,7 @@ from astraray.errors import InvalidInput
 from astraray.joining import Membership
 from astraray.links import join_address, listen, split_address
 from astraray.manifest import Resources
+from astraray.monitor import Monitor
 from astraray.runtimes import this_platform
 from astraray_agent.attendance import Attendance
 from astraray_agent.bandwidth import Bandwidth
@@ -63,6 +64,7 @@ class Settings:
     port: int
     drain_timeout: float
     sharing: Sharing
+    monitor: Monitor = field(default_factory=Monitor)
 
 
 async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) -> None:
@@ -105,6 +107,7 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
             settings.name, address, state, supplies, settings.gpus, settings.builder, context, attendance.changed
         )
         claims = Claims(site, peer, load_public_key(member.ticket_key), tasks)
+        settings.monitor.obstacle = lambda: "it is draining" * claims.draining
         door = listen(address, settings.port, contexts.server, VISITORS, claims.receive)
         machine.address = join_address(address, await stack.enter_async_context(door))
         log.info("%s offers %s at %s", settings.name, capacity, machine.address)

@@ -12,6 +12,7 @@ from astraray.channels import Channels
 from astraray.credentials import Credentials
 from astraray.errors import Unavailable
 from astraray.links import join_address
+from astraray.monitor import Monitor
 from astraray_control import api
 from astraray_control.access import Guard, bearer_of, by_certificate, by_token, guarded_server
 from astraray_control.depot.depot import Depot
@@ -51,6 +52,7 @@ class Settings:
     pool_etcd_identity: tls.Identity | None = None
     heartbeat: float | None = None
     retention: Retention = field(default_factory=Retention)
+    monitor: Monitor = field(default_factory=Monitor)
 
 
 async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) -> None:
@@ -69,6 +71,7 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
         addresses = [join_address(settings.advertise, port + offset) for offset in range(3)]
         me = Server(settings.name, addresses[0], addresses[1], addresses[2], settings.pool, ledger.world.origin.epoch)
         presence = Presence(ledger, me)
+        settings.monitor.obstacle = lambda: "" if presence.healthy else "etcd does not answer"
         news = Newsroom(ledger, presence, channels)
         depot = Depot(settings.state, keys, identity, ledger, presence, channels)
         resources = ResourceServer(ledger, presence, news, keys)

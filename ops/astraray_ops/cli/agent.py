@@ -63,6 +63,7 @@ def _share(name: str, default: float, of: str) -> Callable[[F], F]:
 @_share("--bandwidth-share", 0.7, "bandwidth")
 @_share("--cpu-share", 0.25, "CPUs")
 @options.drain_timeout
+@options.metrics
 @options.state
 def agent(
     credentials: Path,
@@ -83,6 +84,7 @@ def agent(
     bandwidth_share: float,
     cpu_share: float,
     drain_timeout: float,
+    metrics: tuple[str, int] | None,
     state: Path,
 ) -> None:
     """Make this machine a node.
@@ -93,6 +95,7 @@ def agent(
     """
     from astraray.credentials import Credentials
     from astraray.manifest import Resources
+    from astraray.monitor import Monitor
     from astraray_agent.agent import Settings, Sharing, serve
     from astraray_agent.gpus import find_gpus
     from astraray_agent.hardware import detect
@@ -113,8 +116,9 @@ def agent(
         port=port,
         drain_timeout=drain_timeout,
         sharing=Sharing(cache_limit, bandwidth, bandwidth_share, cpu_share),
+        monitor=Monitor(metrics),
     )
-    run_daemon("agent", state, lambda ready: serve(settings, ready))
+    run_daemon("agent", state, settings.monitor.around(lambda ready: serve(settings, ready), state))
 
 
 COMMANDS = [agent]

@@ -32,6 +32,7 @@ def _urls(given: tuple[str, ...]) -> list[str]:
 @click.option("--pool", default="default", show_default=True, help="The pool whose nodes it keeps.")
 @click.option("--pool-etcd", multiple=True, metavar="URL,...", help="An etcd of the pool's own, with the same files.")
 @click.option("--heartbeat", type=click.FloatRange(1, 300), metavar="SECONDS", help="For a new pool. Default: 1.")
+@options.metrics
 def server(
     state: Path,
     listen: str,
@@ -46,6 +47,7 @@ def server(
     pool: str,
     pool_etcd: tuple[str, ...],
     heartbeat: float | None,
+    metrics: tuple[str, int] | None,
 ) -> None:
     """Run a control-plane server.
 
@@ -55,6 +57,7 @@ def server(
     """
     from astraray.links import join_address
     from astraray.manifest import check_name
+    from astraray.monitor import Monitor
     from astraray_control.keys import Keys
     from astraray_control.server import Settings, serve
     from astraray_control.store import own_etcd
@@ -71,6 +74,8 @@ def server(
         pool_endpoints = []
     # A large pool is millions of long-lived objects, which the collector would walk again and again.
     gc.set_threshold(50_000, 20, 100)
+
+    monitor = Monitor(metrics)
 
     async def start(ready: Callable[[], None]) -> None:
         # An etcd that trusts the fleet's own CA would never trust keys that are made only now.
@@ -99,11 +104,12 @@ def server(
                     pool_endpoints,
                     pool_identity,
                     heartbeat,
+                    monitor=monitor,
                 ),
                 ready,
             )
 
-    run_daemon("server", state, start)
+    run_daemon("server", state, monitor.around(start, state))
 
 
 @click.command()
