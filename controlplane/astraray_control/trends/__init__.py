@@ -1,0 +1,1 @@
+"""How each app's load has gone over the last day."""
