@@ -1,6 +1,7 @@
 """Network namespaces: one that cuts a benchmark off from the outside, and one for each machine inside it."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import subprocess
@@ -50,9 +51,20 @@ class Machine:
         _ip(f"link set {self.name} master {_BRIDGE}")
 
 
+class Bridge:
+    """Its machines last as long as it does."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._stack = stack
+        self._numbers = itertools.count(1)
+
+    def add(self) -> Machine:
+        return _add(self._stack, next(self._numbers))
+
+
 @contextlib.contextmanager
-def machines(count: int) -> Iterator[list[Machine]]:
-    """Make machines on one bridge, which leads nowhere else."""
+def bridge() -> Iterator[Bridge]:
+    """Make a bridge for machines, which leads nowhere else."""
     if not sealed():
         raise SystemExit("this benchmark needs Linux's network namespaces: install iproute2 and run it as root")
     with contextlib.ExitStack() as stack:
@@ -60,7 +72,13 @@ def machines(count: int) -> Iterator[list[Machine]]:
         _ip(f"link add {_BRIDGE} address 02:00:00:00:00:01 type bridge", f"addr add {HUB}/24 dev {_BRIDGE}")
         stack.callback(_ip, f"link delete {_BRIDGE}")
         _ip(f"link set {_BRIDGE} up")
-        yield [_add(stack, number) for number in range(1, count + 1)]
+        yield Bridge(stack)
+
+
+@contextlib.contextmanager
+def machines(count: int) -> Iterator[list[Machine]]:
+    with bridge() as made:
+        yield [made.add() for _ in range(count)]
 
 
 def _add(stack: contextlib.ExitStack, number: int) -> Machine:
