@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,37 @@ from astraray.manifest import Resources
 
 _GRAIN = 64 * 2**20
 """Machines of one type differ by a few pages. Placement is quickest when they look alike."""
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What holds apps back on a machine that has other work. Their keepers apply it, so the agent is spared."""
+
+    low_priority: bool = False
+    cores: tuple[int, ...] = ()
+    """Those on which apps may run. Empty for all."""
+
+    @property
+    def variables(self) -> dict[str, str]:
+        cores = ",".join(map(str, self.cores))
+        return {"ASTRARAY_PRIORITY": "low" if self.low_priority else "normal", "ASTRARAY_CORES": cores}
+
+
+def share_of(machine: Resources, share: float) -> Resources:
+    return Resources(round(machine.cpus * share, 3), int(machine.memory * share) // _GRAIN * _GRAIN)
+
+
+def cores_for(share: float, root: Path = Path("/")) -> tuple[int, ...]:
+    """Take the last ones, as interrupts favour the first, and keep the threads of one core together."""
+    if share >= 1 or not hasattr(os, "sched_getaffinity"):
+        return ()
+
+    def place(cpu: int) -> tuple[list[int], int]:
+        topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        return _numbers(topology / "physical_package_id", topology / "core_id"), cpu
+
+    ours = sorted(os.sched_getaffinity(0), key=place)
+    return tuple(sorted(ours[-math.ceil(round(len(ours) * share, 3)) :]))
 
 
 def detect(root: Path = Path("/")) -> Resources:

@@ -15,9 +15,11 @@ from astraray.context import MODELS_VARIABLE
 from astraray.errors import AstraRayError, DeployFailed, Unavailable
 from astraray.links import TICK
 from astraray.manifest import HEAD, Manifest, Shape
+from astraray.masking import SECRETS_VARIABLE, Mask
 from astraray.models.layout import unpack_model, unpacked_model
 from astraray.runtimes.activation import activation
 from astraray_agent.gpus import Gpus
+from astraray_agent.hardware import Allowance
 from astraray_agent.ray_node import RayNode, RaySpec, run_ray
 from astraray_agent.supplies import Supplies
 from astraray_proto.internal_pb2 import Assignment, ClaimReport
@@ -47,6 +49,7 @@ class Site:
     changed: Callable[[], None]
     """Have a report sent now."""
     workshop: Workshop = field(default_factory=Workshop, kw_only=True)
+    allowance: Allowance = field(default_factory=Allowance, kw_only=True)
 
 
 class Role:
@@ -54,6 +57,8 @@ class Role:
         self.assignment = assignment
         self.site = site
         self.manifest = msgspec.json.decode(assignment.manifest, type=Manifest)
+        self._secrets = {name: assignment.secrets.get(name, "") for name in self.manifest.secrets}
+        self.mask = Mask(self._secrets)
         self.folder = site.state / "claims" / assignment.claim
         self.stopping = asyncio.Event()
         self._report = ClaimReport(claim=assignment.claim)
@@ -65,6 +70,7 @@ class Role:
     def report(self) -> ClaimReport:
         # `astraray.infer` leaves an empty file for each engine and device that it uses, in whichever process.
         self._report.engines[:] = sorted(note.name for note in self.folder.glob("engines/*"))[:8]
+        self._report.restart_cause = self.mask(self._report.restart_cause)
         return self._report
 
     def stop(self) -> None:
@@ -85,7 +91,7 @@ class Role:
             log.exception("%s failed", self.assignment.claim)
             failure = f"the agent failed: {first_error(errors)!r}"
         finally:
-            failure = "" if self.stopping.is_set() else failure
+            failure = "" if self.stopping.is_set() else self.mask(failure)
             log.info("%s has ended%s", self.assignment.claim, failure and f": {failure}")
             self._report.phase, self._report.app_fault = ClaimReport.ENDED, app_fault
             self.say(failure)
@@ -101,6 +107,11 @@ class Role:
 
     async def _work(self) -> None:
         told, shape = self.assignment, self.manifest.shape(self.assignment.group)
+        if missing := [name for name, value in self._secrets.items() if not value]:
+            raise DeployFailed(
+                f"the secret {missing[0]} was deleted, or the server cannot decrypt it; set it again with "
+                f"`astraray secret set {missing[0]} --app {told.app}`"
+            )
         prefix = await self.site.supplies.runtime(told.runtime, self.say)
         await self.site.supplies.code(told.code, self.folder / "code", self.say)
         models = {name: str(await self._model(name, artifact)) for name, artifact in sorted(told.models.items())}
@@ -110,6 +121,7 @@ class Role:
         facts |= {"CPUS": f"{shape.cpus:g}", "GPUS": f"{shape.gpus:g}", "ENGINES": self.folder / "engines"}
         facts |= {"CACHE": folders.cache()}
         ours = {f"ASTRARAY_{name}": str(value) for name, value in facts.items()}
+        ours |= {MODELS_VARIABLE: json.dumps(models), SECRETS_VARIABLE: ",".join(self._secrets)}
         spec = RaySpec(
             prefix=prefix,
             code=self.folder / "code",
@@ -125,7 +137,7 @@ class Role:
             alone=not self.manifest.workers,
             head=head,
             shapes=[_ray_resources(self.manifest.shape(group)) for group in (HEAD, *self.manifest.workers)],
-            env=activated | self.manifest.env | ours | {MODELS_VARIABLE: json.dumps(models)},
+            env=activated | self.manifest.env | self._secrets | ours | self.site.allowance.variables,
         )
         self.say("starting Ray")
         async with run_ray(spec) as node, asyncio.TaskGroup() as tasks:

@@ -22,6 +22,7 @@ from astraray_control.model.apps import (
 from astraray_control.model.nodes import Node, NodeDrained
 from astraray_control.model.stores import World
 from astraray_control.store.state import Change
+from astraray_control.vault import decisions as vault
 
 
 def find_app(world: World, name: str) -> App:
@@ -32,13 +33,30 @@ def find_app(world: World, name: str) -> App:
     raise NotFound(f"there is no app {name[:60]!r}{hint}")
 
 
+def aimed_version(world: World, name: str) -> Version | None:
+    app = world.root[App].get(name)
+    return world.version(name, app.version) if app else None
+
+
 def deploy(
-    world: World, manifest: Manifest, code: str, runtimes: dict[str, Runtime], models: dict[str, Model], command: str
+    world: World,
+    manifest: Manifest,
+    code: str,
+    runtimes: dict[str, Runtime],
+    models: dict[str, Model],
+    command: str,
+    *,
+    trusted: bool = False,
 ) -> list[Change]:
+    """A `trusted` caller may deploy every app, and so may give this one shared secrets."""
     name = manifest.name
     app = world.root[App].get(name) or App(name)
     current = world.version(name, app.version)
-    version = Version(name, app.latest + 1, replace(manifest, scale=Scale(), rollout=Rollout()), code, runtimes, models)
+    blank, pins = (
+        replace(manifest, scale=Scale(), rollout=Rollout()),
+        vault.pins_for(world, manifest, current, trusted=trusted),
+    )
+    version = Version(name, app.latest + 1, blank, code, runtimes, models, pins)
     counts, before = _declared_counts(manifest), _declared_counts(current.manifest) if current else {}
     sizing = replace(
         app.sizing,
@@ -64,8 +82,25 @@ def deploy(
     ]
 
 
+def renew(world: World, name: str, secret: str) -> list[Change]:
+    """If an app has an earlier value of this secret, make a version that has the newest values of all its secrets."""
+    current, edition = aimed_version(world, name), vault.newest(world, secret)
+    if not current or not edition or current.secrets.get(edition.name, edition.id) == edition.id:
+        return []
+    if not edition.app and vault.secret_of(current.secrets[edition.name]) != secret:
+        return []  # it has one of its own by that name
+    app, why = world.root[App][name], f"a new value of the secret {edition.name}"
+    pins = vault.pins_for(world, current.manifest, current, trusted=False)
+    version = replace(current, number=app.latest + 1, secrets=pins, seq=0)
+    deployed = Deployed(name, version.number, resize(app.sizing, max(app.sizing.clusters, 1)), app.rollout, "")
+    return [
+        Change(version_id(name, version.number), VersionCreated(version), f"version {current.number}, with {why}"),
+        Change(name, deployed, f"version {version.number} was deployed for {why}"),
+    ]
+
+
 def _content(version: Version) -> tuple[object, ...]:
-    return version.manifest, list(version.manifest.shapes), version.code, version.runtimes, version.models
+    return replace(version, number=0, seq=0), list(version.manifest.shapes)
 
 
 def _declared_counts(manifest: Manifest) -> dict[str, list[int]]:
@@ -87,6 +122,8 @@ def rollback(world: World, name: str, command: str) -> list[Change]:
     earlier = [number for number in app.history if number < app.version]
     if not earlier:
         raise InvalidInput(f"{name} has no earlier version that served, so there is nothing to roll back to")
+    if version := world.version(name, earlier[-1]):
+        vault.check_pins(world, version)
     return [Change(name, RolledBack(earlier[-1], command), f"rolled back from version {app.version} to {earlier[-1]}")]
 
 

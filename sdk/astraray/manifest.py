@@ -23,6 +23,9 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,47}")
 _ENTRYPOINT = re.compile(r"[^\W\d][\w-]*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 _RAY_RESOURCES = {"cpu": "cpus", "gpu": "gpus", "memory": "memory"}
 MAX_SHAPES = 8
+MAX_SECRETS = 32
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_SET_BY_AGENT = re.compile(r"(ASTRA)?RAY_.*|PATH|PYTHONPATH|CUDA_VISIBLE_DEVICES")
 
 Seconds = Annotated[float, Meta(gt=0, le=7 * 86400)]
 Clusters = Annotated[int, Meta(ge=0, le=MAX_CLUSTERS)]
@@ -193,6 +196,7 @@ class Manifest(Struct, frozen=True):
     head: Shape = field(default_factory=Shape)
     workers: dict[str, Group] = {}
     env: dict[str, str] = {}
+    secrets: list[str] = []
     models: dict[str, Model] = {}
     placement: Placement = field(default_factory=Placement)
     shapes: dict[str, Variant] = {}
@@ -216,8 +220,14 @@ class Manifest(Struct, frozen=True):
         if HEAD in self.workers:
             raise ValueError("a worker group cannot be called 'head'")
         for name, value in self.env.items():
-            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
+            if not _VARIABLE.fullmatch(name) or "\0" in value:
                 raise ValueError(f"env.{name} is not a valid environment variable")
+        if len(self.secrets) > MAX_SECRETS:
+            raise ValueError(f"{len(self.secrets)} secrets is over the limit of {MAX_SECRETS}")
+        for name in self.secrets:
+            check_secret_name(name)
+            if name in self.env:
+                raise ValueError(f"{name} is in both secrets and [env]; keep one")
 
     @property
     def slots(self) -> int:
@@ -250,6 +260,14 @@ def check_name(what: str, name: str) -> None:
         raise InvalidInput(
             f"{what} {name[:60]!r} must be 1 to 48 letters, digits, '-' or '_', and start with a letter or digit"
         )
+
+
+def check_secret_name(name: str) -> None:
+    """A bad name is not quoted, since it may well be a value."""
+    if len(name) > 64 or not _VARIABLE.fullmatch(name):
+        raise InvalidInput("a secret's name must be 1 to 64 letters, digits or '_', and not start with a digit")
+    if _SET_BY_AGENT.fullmatch(name):
+        raise InvalidInput(f"a secret cannot be called {name}: that variable belongs to AstraRay or Ray")
 
 
 def suggest(name: str, known: list[str]) -> str:
@@ -299,6 +317,8 @@ def _tidy(value: Any, kind: inspect.Type, path: str) -> Any:
         kind = kind.types[0]
     if path == "python" and isinstance(value, float):
         raise InvalidInput('python must be in quotes, such as "3.12": as a number, 3.10 would be 3.1')
+    if path == "secrets" and isinstance(value, dict):
+        raise InvalidInput('secrets is a list of names, such as ["HF_TOKEN"]; `astraray secret set` takes the values')
     if path.endswith(".memory") and not isinstance(value, str):
         raise InvalidInput(f'{path} needs quotes and a unit, such as "2GiB"')
     if re.search(r"(^|\.)(env|labels)\.", path) and isinstance(kind, inspect.StrType) and isinstance(value, int):

@@ -5,6 +5,8 @@ imports as little as it can.
 
 Standard input is a socket to the agent. The order comes in as one marshalled value, and after it any byte asks for
 SIGTERM. Lines go back: `started PID` or `failed ERRNO`, then `exited STATUS`. Standard output and error are the log.
+
+ASTRARAY_PRIORITY and ASTRARAY_CORES in the command's environment hold it back, with all that it starts.
 """
 
 # ruff: noqa: PTH123, PTH208 (pathlib would double this process's start time)
@@ -15,11 +17,16 @@ import os
 import select
 import signal
 import sys
+import time
 
 AGENT, LOG = 0, 1
 MAX_LOG = 32 * 2**20
 LOG_CHECK_SECONDS = 2
 PR_SET_CHILD_SUBREAPER = 36
+NICE = 10  # a tenth of a contested core, which still lets Ray's health checks through
+IOPRIO_SET = {"x86_64": 251, "aarch64": 30}
+IOPRIO_WHO_PROCESS = 1
+LAST_BEST_EFFORT = 2 << 13 | 7  # the idle class can starve for good
 
 
 def main() -> None:
@@ -50,16 +57,48 @@ def main() -> None:
 
 def spawn(argv: list[str], env: dict[str, str], cwd: str) -> int:
     os.chdir(cwd)
-    os.environ["PATH"] = env.get("PATH", os.defpath)
-    return os.posix_spawnp(
-        argv[0],
-        argv,
-        env,
-        file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
-        setpgroup=0,  # so that a command which signals its own group spares us
-        setsigmask=(),
-        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
-    )
+    failures, report = os.pipe()  # a successful exec closes it
+    if not (command := os.fork()):
+        try:
+            os.setpgid(0, 0)  # so that a command which signals its own group spares us
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            if env.get("ASTRARAY_PRIORITY") == "low":
+                give_way()
+            if cores := env.get("ASTRARAY_CORES"):
+                with contextlib.suppress(OSError):  # a container's cores can be changed under it
+                    os.sched_setaffinity(0, map(int, cores.split(",")))
+            os.execvpe(argv[0], argv, env)
+        except OSError as error:
+            os.write(report, bytes([error.errno or 0]))
+        finally:
+            os._exit(127)
+    os.close(report)
+    with open(failures, "rb") as file:
+        if failure := file.read():
+            raise OSError(failure[0], "the command did not start")
+    return command
+
+
+def give_way() -> None:
+    """Come after the machine's other work for CPU and disk, and before it for the OOM killer. Children inherit it."""
+    os.nice(NICE)
+    if sys.platform != "linux":
+        return
+    import ctypes
+
+    if call := IOPRIO_SET.get(os.uname().machine):
+        ctypes.CDLL(None).syscall(call, IOPRIO_WHO_PROCESS, 0, LAST_BEST_EFFORT)
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+        file.write(b"1000")
+    # Where the kernel groups by session, niceness counts only inside ours, unless the group has it too.
+    with contextlib.suppress(OSError), open("/proc/self/autogroup", "wb", buffering=0) as file:
+        for _ in range(20):
+            if file.write(b"%d" % NICE):
+                break
+            time.sleep(0.1)  # the whole machine gets ten such writes a second
 
 
 def watch(command: int, signals: int, log: str) -> None:

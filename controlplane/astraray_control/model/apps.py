@@ -42,6 +42,8 @@ class Version(Entity, frozen=True):
     runtimes: dict[str, Runtime]
     """For each of the manifest's shapes."""
     models: dict[str, Model] = {}
+    secrets: dict[str, str] = {}
+    """For each of the manifest's secrets, the id of the edition that this version gets."""
 
     def artifacts(self) -> list[str]:
         others: list[Runtime | Model] = [*self.runtimes.values(), *self.models.values()]

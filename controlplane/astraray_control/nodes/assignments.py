@@ -8,13 +8,22 @@ from astraray_control.model.apps import App
 from astraray_control.model.clusters import Claim, Cluster
 from astraray_control.model.nodes import Node
 from astraray_control.model.stores import Blueprint, World
+from astraray_control.vault.decisions import values_for
 from astraray_proto.internal_pb2 import Assignment, Wanted
 
 
 def assign(
-    wanted: Wanted, world: World, node: Node, secret_of: Callable[[str], bytes], changed: Collection[str] | None = None
+    wanted: Wanted,
+    world: World,
+    node: Node,
+    secret_of: Callable[[str], bytes],
+    changed: Collection[str] | None = None,
+    secrets_key: bytes = b"",
 ) -> None:
-    """Fill in a node's assignments, or only those that have `changed`. The world must know their versions."""
+    """Fill in a node's assignments, or only those that have `changed`. The world must know their versions.
+
+    This is the only place where secrets leave a server. Without their key, they don't.
+    """
     claims, clusters = world.pool[Claim], world.pool[Cluster]
     for id, share in node.claimed.items():
         if changed is not None and id not in changed:
@@ -27,6 +36,8 @@ def assign(
         assignment.MergeFromString(blueprint.assignment)
         assignment.claim, assignment.cluster, assignment.group = id, cluster.id, claim.role
         assignment.secret, assignment.stop = secret_of(cluster.id), claim.stopping
+        if blueprint.version.secrets and secrets_key:
+            assignment.secrets.update(values_for(world, secrets_key, blueprint.version))
         if share.devices:
             assignment.gpus.extend(share.devices)
         if claim.role == HEAD:

@@ -1,0 +1,1 @@
+"""Secrets: their encryption, the decisions about them, and their API."""
