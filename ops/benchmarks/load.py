@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import json
 import secrets
+import ssl
 import statistics
 import time
 from collections import Counter
@@ -29,18 +30,20 @@ Echo = Callable[[bytes], Awaitable[bytes]]
 class Endpoint:
     url: str
     token: str = ""
+    tls: ssl.SSLContext | None = None
 
 
 class Connection:
     def __init__(self, endpoint: Endpoint, content_type: str) -> None:
-        self._url = urlsplit(endpoint.url)
+        self._url, self._tls = urlsplit(endpoint.url), endpoint.tls
         self._head = (
             f"POST {self._url.path} HTTP/1.1\r\nHost: {self._url.netloc}\r\nAuthorization: Bearer {endpoint.token}\r\n"
             f"Content-Type: {content_type}\r\nContent-Length: "
         ).encode()
 
     async def __aenter__(self) -> Echo:
-        self._reader, self._writer = await asyncio.open_connection(self._url.hostname, self._url.port, limit=2**22)
+        host, port = self._url.hostname, self._url.port
+        self._reader, self._writer = await asyncio.open_connection(host, port, ssl=self._tls, limit=2**22)
         return self.post
 
     async def __aexit__(self, *exception: object) -> None:
