@@ -5,7 +5,6 @@ import secrets
 import shutil
 import tempfile
 from pathlib import Path
-from typing import get_args
 
 from cryptography import x509
 
@@ -14,6 +13,8 @@ from astraray.errors import InvalidInput
 from astraray.folders import write_private
 from astraray_control.model.fleet import Role
 
+BUILT_IN: tuple[Role, ...] = ("admin", "node", "gateway", "relay")
+"""A new fleet has one token for each of these roles, named after it."""
 _AUTHORITIES = {"ca": "AstraRay fleet", "etcd-ca": "AstraRay etcd"}
 
 
@@ -34,7 +35,7 @@ class Keys:
             self.ticket = load_key((folder / "ticket.key").read_bytes())
             self._seed = (folder / "cluster.seed").read_bytes()
             self.tokens: dict[Role, str] = {
-                role: (folder / f"{role}.token").read_text().strip() for role in get_args(Role)
+                role: (folder / f"{role}.token").read_text().strip() for role in BUILT_IN
             }
         except (OSError, ValueError) as error:
             raise InvalidInput(f"the keys in {folder} are damaged; copy them from another server ({error})") from None
@@ -54,7 +55,7 @@ def _create(folder: Path) -> None:
             write_private(partial / f"{name}.pem", authority.pem)
         write_private(partial / "ticket.key", key_pem(new_key()))
         write_private(partial / "cluster.seed", secrets.token_hex(32).encode())
-        for role in get_args(Role):
+        for role in BUILT_IN:
             write_private(partial / f"{role}.token", f"astra_{secrets.token_urlsafe(32)}\n".encode())
         partial.rename(folder)
     finally:
