@@ -25,6 +25,25 @@ _REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/"
 class Caller(NamedTuple):
     name: str
     role: str
+    apps: tuple[str, ...] = ()
+    """If any, it may deal with these only."""
+
+    def sees(self, app: str) -> bool:
+        return not self.apps or app in self.apps
+
+    def check(self, app: str) -> None:
+        if not self.sees(app):
+            wanted = f"not for {app[:60]!r}" if app else "so name one of them"
+            raise PermissionDenied(f"this token is only for {', '.join(self.apps)}, {wanted}")
+
+
+class filtered(tuple[str, ...]):
+    """The roles of a method whose handler itself keeps a token to its apps, with `Caller.sees` or `Caller.check`."""
+
+
+ADMINS = ("admin",)
+DEPLOYERS = (*ADMINS, "deployer")
+CALLERS = (*DEPLOYERS, "caller")
 
 
 caller: ContextVar[Caller] = ContextVar("caller")

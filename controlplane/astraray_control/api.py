@@ -35,6 +35,7 @@ from astraray_control.routes import TableBuilder
 from astraray_control.scheduling.scheduler import Schedulers
 from astraray_control.status import CLUSTERS_SHOWN, app_status
 from astraray_control.store.commits import Step
+from astraray_control.vault.service import check_secrets
 from astraray_proto import api_pb2 as pb
 from astraray_proto import api_pb2_grpc
 from astraray_proto.internal_pb2 import DrainFor, FitRequest
@@ -67,7 +68,8 @@ class Api(api_pb2_grpc.FleetServicer):
         return pb.Description(servers=self._presence.directory(), claims_tried=tried, claims_lost=lost)
 
     async def CheckManifest(self, request: pb.CheckManifestRequest, context: Context) -> pb.CheckManifestReply:
-        reply = await self._fit(_parsed(request.manifest), request.platform, {})
+        await check_secrets(self._ledger, manifest := _parsed(request.manifest))
+        reply = await self._fit(manifest, request.platform, {})
         reply.ticket = issue_ticket(self._keys.ticket, BUILDERS) if reply.builders else ""
         return reply
 
@@ -96,9 +98,12 @@ class Api(api_pb2_grpc.FleetServicer):
         told = ((shape, request.runtimes[shape]) for shape in manifest.variants())
         runtimes = {shape: Runtime(it.artifact, it.python[:40], it.ray[:40], it.platform[:40]) for shape, it in told}
         models = {name: Model(it.artifact, it.pin[:2000], it.size) for name, it in sorted(request.models.items())}
+        await check_secrets(self._ledger, manifest)
         await self._fit(manifest, "", {shape: runtime.platform for shape, runtime in runtimes.items()})
         await self._depot.copies.secure(Version("", 0, manifest, request.code, runtimes, models).artifacts())
-        decide = functools.partial(commands.deploy, self._world, manifest, request.code, runtimes, models)
+        decide = functools.partial(
+            commands.deploy, self._world, manifest, request.code, runtimes, models, trusted=not caller.get().apps
+        )
         return await self._command(manifest.name, request.command_id, decide)
 
     async def Rollback(self, request: pb.RollbackRequest, context: Context) -> pb.Accepted:

@@ -34,9 +34,8 @@ class Keys:
             )
             self.ticket = load_key((folder / "ticket.key").read_bytes())
             self._seed = (folder / "cluster.seed").read_bytes()
-            self.tokens: dict[Role, str] = {
-                role: (folder / f"{role}.token").read_text().strip() for role in BUILT_IN
-            }
+            self.secrets = bytes.fromhex((folder / "secrets.key").read_text())
+            self.tokens: dict[Role, str] = {role: (folder / f"{role}.token").read_text().strip() for role in BUILT_IN}
         except (OSError, ValueError) as error:
             raise InvalidInput(f"the keys in {folder} are damaged; copy them from another server ({error})") from None
 
@@ -55,6 +54,7 @@ def _create(folder: Path) -> None:
             write_private(partial / f"{name}.pem", authority.pem)
         write_private(partial / "ticket.key", key_pem(new_key()))
         write_private(partial / "cluster.seed", secrets.token_hex(32).encode())
+        write_private(partial / "secrets.key", secrets.token_hex(32).encode())
         for role in BUILT_IN:
             write_private(partial / f"{role}.token", f"astra_{secrets.token_urlsafe(32)}\n".encode())
         partial.rename(folder)
