@@ -783,6 +783,8 @@ class AppStatus(_message.Message):
     RAY_FIELD_NUMBER: _builtins.int
     DEMAND_FIELD_NUMBER: _builtins.int
     POOLS_FIELD_NUMBER: _builtins.int
+    UPDATED_FIELD_NUMBER: _builtins.int
+    OUTDATED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """deploying, serving, waiting, crashing, idle, failed or deleting."""
@@ -802,6 +804,9 @@ class AppStatus(_message.Message):
     python: _builtins.str
     ray: _builtins.str
     demand: _builtins.float
+    updated: _builtins.int
+    """A rollout's progress: the ready clusters of this version, and the clusters of others that are yet to be drained."""
+    outdated: _builtins.int
     @_builtins.property
     def workers(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
@@ -830,10 +835,12 @@ class AppStatus(_message.Message):
         ray: _builtins.str = ...,
         demand: _builtins.float = ...,
         pools: _abc.Iterable[Global___PoolShare] | None = ...,
+        updated: _builtins.int = ...,
+        outdated: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clusters", b"clusters", "demand", b"demand", "failed_version", b"failed_version", "failure", b"failure", "max_clusters", b"max_clusters", "min_clusters", b"min_clusters", "name", b"name", "pools", b"pools", "python", b"python", "ray", b"ray", "ready", b"ready", "settled", b"settled", "state", b"state", "version", b"version", "waiting", b"waiting", "wanted", b"wanted", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clusters", b"clusters", "demand", b"demand", "failed_version", b"failed_version", "failure", b"failure", "max_clusters", b"max_clusters", "min_clusters", b"min_clusters", "name", b"name", "outdated", b"outdated", "pools", b"pools", "python", b"python", "ray", b"ray", "ready", b"ready", "settled", b"settled", "state", b"state", "updated", b"updated", "version", b"version", "waiting", b"waiting", "wanted", b"wanted", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
