@@ -38,7 +38,7 @@ class Peers(internal_pb2_grpc.PeersServicer):
         self._presence, self._news, self._nodes, self._copies, self._peers = presence, news, nodes, copies, peers
 
     async def WatchNews(self, request: internal.WatchNewsRequest, context: Context) -> AsyncIterator[internal.News]:
-        async for news in self._news.tell(request.pool):
+        async for news in self._news.tell(request):
             yield news
 
     async def WatchPool(

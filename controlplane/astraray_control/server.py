@@ -28,7 +28,8 @@ from astraray_control.presence import Presence
 from astraray_control.scheduling.scheduler import Schedulers
 from astraray_control.scheduling.steward import Steward
 from astraray_control.store.etcd import Etcd
-from astraray_proto import api_pb2_grpc, internal_pb2_grpc
+from astraray_control.trends import service as trends
+from astraray_proto import api_pb2_grpc, internal_pb2_grpc, trends_pb2_grpc
 
 log = logging.getLogger(__name__)
 _FOR_SERVERS = "WatchNews WatchPool Copy Fit GetClusters GetReports ListNodes CountNodes ListEvents Verify Drain"
@@ -79,8 +80,10 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
         pools = Pools(ledger, presence, peers, channels)
         schedulers = Schedulers(ledger, presence, news)
 
-        guard = Guard(lambda context: by_token(ledger.world, bearer_of(context)), api.RULES)
-        public = await guarded_server(guard, join_address(settings.listen, port), identity, ["astraray.v1.Fleet"])
+        guard = Guard(lambda context: by_token(ledger.world, bearer_of(context)), api.RULES | trends.RULES)
+        services = ["astraray.v1.Fleet", "astraray.v1.Trends"]
+        public = await guarded_server(guard, join_address(settings.listen, port), identity, services)
+        trends_pb2_grpc.add_TrendsServicer_to_server(trends.TrendService(ledger.world, news.trends), public)
         api_pb2_grpc.add_FleetServicer_to_server(
             api.Api(ledger, presence, news, pools, schedulers, depot, keys), public
         )

@@ -4,6 +4,7 @@ isort:skip_file
 What agents and servers say among themselves, on a port that needs a certificate from the fleet's CA."""
 
 from astraray_proto import api_pb2 as _api_pb2
+from astraray_proto import trends_pb2 as _trends_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -137,6 +138,7 @@ class ClaimReport(_message.Message):
     WEIGHT_FIELD_NUMBER: _builtins.int
     DEMAND_FIELD_NUMBER: _builtins.int
     ENGINES_FIELD_NUMBER: _builtins.int
+    TRAFFIC_FIELD_NUMBER: _builtins.int
     claim: _builtins.str
     phase: Global___ClaimReport.Phase.ValueType
     detail: _builtins.str
@@ -152,6 +154,8 @@ class ClaimReport(_message.Message):
     """Requests that ran, on average, since the last report, plus those queued now."""
     @_builtins.property
     def engines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def traffic(self) -> _trends_pb2.Traffic: ...
     def __init__(
         self,
         *,
@@ -166,10 +170,11 @@ class ClaimReport(_message.Message):
         weight: _builtins.float = ...,
         demand: _builtins.float = ...,
         engines: _abc.Iterable[_builtins.str] | None = ...,
+        traffic: _trends_pb2.Traffic | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["traffic", b"traffic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_fault", b"app_fault", "claim", b"claim", "demand", b"demand", "detail", b"detail", "engines", b"engines", "phase", b"phase", "queued", b"queued", "restart_cause", b"restart_cause", "restarts", b"restarts", "running", b"running", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_fault", b"app_fault", "claim", b"claim", "demand", b"demand", "detail", b"detail", "engines", b"engines", "phase", b"phase", "queued", b"queued", "restart_cause", b"restart_cause", "restarts", b"restarts", "running", b"running", "traffic", b"traffic", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -519,16 +524,20 @@ class WatchNewsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     POOL_FIELD_NUMBER: _builtins.int
+    TRENDS_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """The asker's. Only the servers of one pool tell each other who is silent."""
+    trends: _builtins.bool
+    """The asker has just started, so begin with the trends."""
     def __init__(
         self,
         *,
         pool: _builtins.str = ...,
+        trends: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool", "trends", b"trends"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -558,12 +567,35 @@ class News(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TrafficEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _trends_pb2.Traffic: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _trends_pb2.Traffic | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     POOL_FIELD_NUMBER: _builtins.int
     HEALTHY_FIELD_NUMBER: _builtins.int
     DEMAND_FIELD_NUMBER: _builtins.int
     FELL_SILENT_FIELD_NUMBER: _builtins.int
     NOT_SILENT_FIELD_NUMBER: _builtins.int
     SUMMARIES_FIELD_NUMBER: _builtins.int
+    TRAFFIC_FIELD_NUMBER: _builtins.int
+    TRENDS_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     healthy: _builtins.bool
     """This server is in touch with its pool's store."""
@@ -577,6 +609,14 @@ class News(_message.Message):
     def not_silent(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def summaries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Summary]: ...
+    @_builtins.property
+    def traffic(self) -> _containers.MessageMap[_builtins.str, _trends_pb2.Traffic]:
+        """By app, what this server's agents have reported."""
+
+    @_builtins.property
+    def trends(self) -> _containers.RepeatedCompositeFieldContainer[_trends_pb2.Trend]:
+        """If there are any, the message holds nothing else."""
+
     def __init__(
         self,
         *,
@@ -586,10 +626,12 @@ class News(_message.Message):
         fell_silent: _abc.Iterable[_builtins.str] | None = ...,
         not_silent: _abc.Iterable[_builtins.str] | None = ...,
         summaries: _abc.Iterable[Global___Summary] | None = ...,
+        traffic: _abc.Mapping[_builtins.str, _trends_pb2.Traffic] | None = ...,
+        trends: _abc.Iterable[_trends_pb2.Trend] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "fell_silent", b"fell_silent", "healthy", b"healthy", "not_silent", b"not_silent", "pool", b"pool", "summaries", b"summaries"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "fell_silent", b"fell_silent", "healthy", b"healthy", "not_silent", b"not_silent", "pool", b"pool", "summaries", b"summaries", "traffic", b"traffic", "trends", b"trends"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

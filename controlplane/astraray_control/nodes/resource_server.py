@@ -124,7 +124,7 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
             self._detach(name)
 
     def _hear(self, stream: _Stream, name: str, report: Report) -> None:
-        if report.HasField("machine"):
+        if first := report.HasField("machine"):
             self._attach(stream, name, report.machine)
             report.ClearField("machine")
         if name in stream.machines:
@@ -134,6 +134,8 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
             for claim in report.claims:
                 if claim.demand:
                     load[app_of(claim.claim)] += claim.demand
+                if claim.HasField("traffic") and not first:  # a first report may sum up a whole outage
+                    self._news.traffic[app_of(claim.claim)].add(claim.traffic)
             self._news.loads.pop(name, None)
             if load:
                 self._news.loads[name] = load
