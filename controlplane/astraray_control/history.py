@@ -11,6 +11,7 @@ from astraray.errors import InvalidInput
 from astraray_control.model.apps import App, Version
 from astraray_control.model.clusters import Claim, Cluster, Setback
 from astraray_control.model.nodes import Node
+from astraray_control.model.secrets import Secret
 from astraray_control.store.commits import Store
 from astraray_control.store.state import EVENTS, SNAPSHOT, State
 from astraray_proto.api_pb2 import Event, EventList
@@ -19,7 +20,7 @@ Cursor = tuple[int, str]
 """The revision and the key of the oldest event that has been listed."""
 LARGE = 20_000
 """To list events, etcd reads them all. So a pool with more nodes and claims lists those that its server has seen."""
-_SEPARATORS = {App: "/", Version: "/", Setback: "/", Cluster: ".", Claim: "."}
+_SEPARATORS = {App: "/", Version: "/", Secret: "/", Setback: "/", Cluster: ".", Claim: "."}
 
 
 class Stored(msgspec.Struct):
