@@ -58,6 +58,8 @@ class Newsroom:
         """For each router that is connected here, its requests that no cluster has taken."""
         self.traffic: dict[str, Tally] = defaultdict(Tally)
         """By app, what the nodes here have reported since the last tick."""
+        self.own_traffic: dict[str, Tally] = defaultdict(Tally)
+        """The same, since this server started."""
         self.trends = Trends(time.time())
         ledger.world.root.observe(App, self._on_app)
 
@@ -150,8 +152,8 @@ class Newsroom:
         apps = self._ledger.world.root[App]
         for app in self.traffic.keys() & apps.keys():
             self.trends.hear(app, self.traffic[app])
-            for untold in self._untold.values():
-                untold[app].add(self.traffic[app])
+            for tallies in (self.own_traffic, *self._untold.values()):
+                tallies[app].add(self.traffic[app])
         self.traffic.clear()
         if self.trends.is_due(now := time.time()):
             self.trends.close(now, {name: self._levels(app) for name, app in apps.items()})
@@ -207,3 +209,4 @@ class Newsroom:
     def _on_app(self, old: App | None, new: App | None) -> None:
         if old and not new:
             self._summaries.pop(old.name, None)
+            self.own_traffic.pop(old.name, None)

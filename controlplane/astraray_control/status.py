@@ -55,6 +55,8 @@ def app_status(app: App, version: Version | None, pools: Mapping[str, PoolView],
         failed_version=app.failed_version,
         settled=at_rest and (wanted == 0 or (app.proven and ready > 0)),
         demand=demand,
+        updated=sum(summary.new_ready for summary in current),
+        outdated=sum(summary.old for summary in told.values()),
     )
     for pool, summary in told.items():
         status.pools.add(

@@ -78,6 +78,8 @@ class AppStatus(Struct, frozen=True):
     ray: str
     demand: float
     pools: list[PoolShare]
+    updated: int
+    outdated: int
 
 
 class Node(Struct, frozen=True):
