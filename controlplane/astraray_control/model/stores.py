@@ -14,7 +14,7 @@ from astraray_control.indexes.vacancies import Vacancies
 from astraray_control.model.apps import App, Version, version_id
 from astraray_control.model.clusters import Claim, Cluster, Setback
 from astraray_control.model.deposits import Deposit
-from astraray_control.model.fleet import DEFAULT_POOL, Origin, Owner, Pool, Seat, Server, Token
+from astraray_control.model.fleet import DEFAULT_POOL, Member, Origin, Owner, Pool, Revocation, Seat, Server, Token
 from astraray_control.model.nodes import Node
 from astraray_control.model.throttles import Throttle
 from astraray_control.store.state import Event, State
@@ -25,7 +25,7 @@ POOL_ORIGIN = "origin"
 
 
 def root_state() -> State:
-    return State([Origin, Token, Server, App, Version, Throttle, Deposit])
+    return State([Origin, Token, Member, Revocation, Server, App, Version, Throttle, Deposit])
 
 
 def pool_state(pool: str) -> State:
