@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from astraray import aio, deploying, folders
+from astraray import aio, deploying, folders, secrets
 from astraray.credentials import LOCAL, saved_fleet
 from astraray.errors import Unavailable
 from astraray.manifest import HEAD, Manifest, Resources, parse_manifest, read_manifest
@@ -42,6 +42,7 @@ def nodes_for(manifest: Manifest, size: Resources) -> int:
 @contextlib.asynccontextmanager
 async def running_app(folder: Path, nodes: int | None, size: Resources, progress: Progress) -> AsyncIterator[aio.App]:
     manifest = parse_manifest(read_manifest(folder))
+    values = secrets.from_environment(manifest.secrets)
     layout = Layout(free_ports(), nodes or (1 if size.gpus else nodes_for(manifest, size)), size)
     check_fit(layout.nodes, size, this_platform(), manifest)
     async with contextlib.AsyncExitStack() as stack:
@@ -53,6 +54,8 @@ async def running_app(folder: Path, nodes: int | None, size: Resources, progress
         bundle = await preparing
         fleet = await stack.enter_async_context(aio.Fleet(saved_fleet(home, LOCAL)))
         fleet._saved_routes = home
+        for name, value in values.items():
+            await fleet.set_secret(name, value, app=manifest.name)
         yield await fleet._launch(bundle, True, aio.WAIT, progress)
 
 

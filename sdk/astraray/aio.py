@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from astraray import deploying, folders, logs, values
+from astraray import deploying, folders, logs, secrets, values
 from astraray.artifacts import direct
 from astraray.control import Control
 from astraray.errors import DeadlineExceeded, InvalidInput, NotFound
@@ -19,6 +19,7 @@ from astraray.mapping import map_items
 from astraray.progress import Progress, silent
 from astraray.routing.router import Router, request_id_from
 from astraray.routing.tables import SUBSET, Routers
+from astraray.secrets import Secret
 from astraray.views import AppStatus, Event, Node, NodeTotal, Reply, Result, Verification, view
 from astraray_proto import api_pb2 as pb
 
@@ -119,6 +120,31 @@ class Fleet:
                 if undo or not wait or not state.claims:
                     return state
                 await asyncio.sleep(0.1)
+
+    async def set_secret(
+        self,
+        name: str,
+        value: str,
+        *,
+        app: str = "",
+        rollout: bool = True,
+        wait: bool = True,
+        timeout: float = WAIT,
+        progress: Progress = silent,
+    ) -> dict[str, int]:
+        """Store one app's secret, or a shared one. Return the apps that use it, each with the version that has it."""
+        versions = await secrets.store(self._control, name, value, app, rollout)
+        if wait:
+            await secrets.settle(self._control, versions, timeout, progress)
+        return versions
+
+    async def secrets(self) -> list[Secret]:
+        """Return all about the secrets but their values."""
+        return await secrets.listed(self._control)
+
+    async def delete_secret(self, name: str, *, app: str = "") -> None:
+        """Remove a secret that no app uses, with its earlier values."""
+        await secrets.delete(self._control, name, app)
 
     async def put(self, path: str | os.PathLike[str], *, keep_days: float = 30, progress: Progress = silent) -> str:
         """Store a file or a folder in the fleet, and return its id."""
