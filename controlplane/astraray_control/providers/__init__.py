@@ -1,0 +1,1 @@
+"""What providers learn from the servers: which nodes the waiting claims need."""
