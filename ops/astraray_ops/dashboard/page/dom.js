@@ -1,0 +1,46 @@
+// Making elements, and changing them in place. A string only ever becomes a text node or an attribute's value.
+
+const SVG_TAGS = new Set(["svg", "path", "line"]);
+
+/** `h("a.quiet", {href}, "text")`. Children that are null, false or "" are left out. */
+export function h(selector, ...rest) {
+  const [tag, ...classes] = selector.split(".");
+  const element = SVG_TAGS.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag || "div");
+  element.classList.add(...classes);
+  const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (name.startsWith("--")) element.style.setProperty(name, value);
+    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+  }
+  element.append(...present(rest));
+  return element;
+}
+
+/**
+ * Give `parent` these children, changing only what differs, so that focus, selection and scrolling stay.
+ * Listeners are not carried over: what is redrawn this way holds links, not buttons.
+ */
+export function redraw(parent, ...children) {
+  const wanted = present(children).map((child) => (child instanceof Node ? child : document.createTextNode(child)));
+  const had = [...parent.childNodes];
+  had.slice(wanted.length).forEach((node) => node.remove());
+  wanted.forEach((node, at) => (had[at] ? match(had[at], node) : parent.append(node)));
+}
+
+function match(old, wanted) {
+  if (old.isEqualNode(wanted)) return;
+  if (!(old instanceof Element) || old.nodeName !== wanted.nodeName) return old.replaceWith(wanted);
+  for (const name of old.getAttributeNames()) if (!wanted.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of wanted.attributes) {
+    if (name === "style") old.style.cssText = value; // the page's policy forbids setting the attribute
+    else if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  redraw(old, [...wanted.childNodes]);
+}
+
+function present(children) {
+  return children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
+}

@@ -1,0 +1,18 @@
+// Light or dark: as the system has it, until the button is pressed.
+
+export function offerThemes(button) {
+  const system = matchMedia("(prefers-color-scheme: dark)");
+  const root = document.documentElement;
+  const other = () => (root.dataset.theme === "dark" ? "light" : "dark");
+  const apply = () => {
+    root.dataset.theme = localStorage.getItem("theme") ?? (system.matches ? "dark" : "light");
+    button.textContent = other() === "dark" ? "Dark" : "Light";
+    button.setAttribute("aria-label", `Use the ${other()} theme`);
+  };
+  button.addEventListener("click", () => {
+    localStorage.setItem("theme", other());
+    apply();
+  });
+  system.addEventListener("change", apply);
+  apply();
+}
