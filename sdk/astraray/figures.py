@@ -5,6 +5,7 @@ numbers, a source describes them when it is asked, and the library is loaded onl
 """
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from prometheus_client import Metric
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+REQUEST_BOUNDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
 
 
 class Histogram:
@@ -22,9 +24,9 @@ class Histogram:
         self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
 
-    def add(self, value: float) -> None:
-        self.counts[bisect.bisect_left(self.bounds, value)] += 1
-        self.total += value
+    def add(self, value: float, times: int = 1) -> None:
+        self.counts[bisect.bisect_left(self.bounds, value)] += times
+        self.total += value * times
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,19 @@ def page(figures: Iterable[Figure]) -> bytes:
 
     class Scrape(Collector):
         def collect(self) -> Iterator["Metric"]:
-            return map(_family, figures)
+            return map(_family, [_release(), *figures])
 
     registry = CollectorRegistry()
     registry.register(Scrape())
     ProcessCollector(registry=registry)
     return generate_latest(registry)
+
+
+@functools.cache
+def _release() -> Figure:
+    from importlib import metadata
+
+    return Figure("gauge", "build_info", "The release that it runs", {metadata.version("astra-ray"): 1}, "release")
 
 
 def _family(figure: Figure) -> "Metric":

@@ -30,10 +30,10 @@ class Monitor:
     """Without an address it serves nothing, so a daemon need not ask whether it has one."""
 
     def __init__(self, address: tuple[str, int] | None = None) -> None:
-        self.sources: list[figures.Source] = []
+        self.sources: list[figures.Source] = [self._readiness]
         self.obstacle: Callable[[], str] = lambda: ""
         """Says why the daemon is not ready, once it has started. Empty if it is."""
-        self._address = address
+        self.address = address
         self._started = False
         self._visitors: list[asyncio.StreamWriter] = []
 
@@ -47,8 +47,8 @@ class Monitor:
 
             address_file(state).unlink(missing_ok=True)
             with contextlib.ExitStack() as stack:
-                if self._address:
-                    stack.callback((await self._listen(*self._address, state)).close)
+                if self.address:
+                    stack.callback((await self._listen(*self.address, state)).close)
                 await serve(started)
 
         return monitored
@@ -99,6 +99,12 @@ class Monitor:
             except Exception:
                 log.exception("cannot collect the metrics")
                 return 500, _TEXT, b"cannot collect the metrics; see the daemon's log\n"
-        if path == b"/readyz" and (obstacle := self.obstacle() if self._started else "it is starting"):
+        if path == b"/readyz" and (obstacle := self._obstacle()):
             return 503, _TEXT, f"not ready: {obstacle}\n".encode()
         return 200, _TEXT, b"ok\n"
+
+    def _obstacle(self) -> str:
+        return self.obstacle() if self._started else "it is starting"
+
+    def _readiness(self) -> list[figures.Figure]:
+        return [figures.Figure("gauge", "ready", "Whether /readyz says that it is ready", not self._obstacle())]

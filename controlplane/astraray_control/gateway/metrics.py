@@ -1,59 +1,46 @@
-"""The gateway's figures for Prometheus. They are plain numbers until scraped: its own types take a lock each time."""
+"""The gateway's figures for Prometheus."""
 
-import bisect
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-from prometheus_client.registry import Collector
-
-_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
+from astraray import figures
+from astraray.figures import Figure, Histogram
 
 
-class _Answers:
-    def __init__(self) -> None:
-        self.buckets = [0] * (len(_BUCKETS) + 1)
-        self.seconds = 0.0
-        self.retries = 0
-
-
-class Metrics(Collector):
-    def __init__(self) -> None:
+class Metrics:
+    def __init__(self, apps: Callable[[], Container[str]] | None = None) -> None:
+        """`apps` gives those that exist. The series of any other go."""
         self.in_flight = 0
-        self._answers: dict[str, _Answers] = defaultdict(_Answers)
+        self.sources: list[figures.Source] = [self._figures]
+        self._apps = apps
+        self._took: dict[str, Histogram] = defaultdict(lambda: Histogram(figures.REQUEST_BOUNDS))
+        self._retries: dict[str, int] = defaultdict(int)
         self._failures: Counter[tuple[str, str]] = Counter()
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
 
     def answered(self, app: str, seconds: float, attempts: int) -> None:
-        answers = self._answers[app]
-        answers.buckets[bisect.bisect_left(_BUCKETS, seconds)] += 1
-        answers.seconds += seconds
-        answers.retries += attempts - 1
+        self._took[app].add(seconds)
+        if attempts > 1:
+            self._retries[app] += attempts - 1
 
     def failed(self, app: str, code: str) -> None:
         self._failures[app, code] += 1
 
     def page(self) -> bytes:
-        return generate_latest(self._registry)
+        return figures.page(figure for source in self.sources for figure in source())
 
-    def collect(self) -> Iterator[Metric]:
-        ended = CounterMetricFamily("astraray_requests", "Requests, by outcome", labels=["app", "code"])
-        retried = CounterMetricFamily(
-            "astraray_retries", "Attempts after the first, of answered requests", labels=["app"]
-        )
-        took = HistogramMetricFamily("astraray_request_seconds", "Time to an answer", labels=["app"])
-        for app, answers in self._answers.items():
-            ended.add_metric([app, "ok"], sum(answers.buckets))
-            retried.add_metric([app], answers.retries)
-            bounds = [*map(str, _BUCKETS), "+Inf"]
-            took.add_metric(
-                [app], list(zip(bounds, itertools.accumulate(answers.buckets), strict=True)), answers.seconds
-            )
-        for labels, count in self._failures.items():
-            ended.add_metric(labels, count)
-        yield GaugeMetricFamily("astraray_requests_in_flight", "Requests that have no answer yet", self.in_flight)
-        yield from (ended, retried, took)
+    def _figures(self) -> Iterator[Figure]:
+        if self._apps:
+            self._keep_only(self._apps())
+        ended = {(app, "ok"): sum(took.counts) for app, took in self._took.items()} | self._failures
+        retries = {app: self._retries[app] for app in self._took}
+        yield Figure("gauge", "requests_in_flight", "Requests that have no answer yet", self.in_flight)
+        yield Figure("counter", "requests", "Requests, by outcome", ended, "app code")
+        yield Figure("counter", "retries", "Attempts after the first, of answered requests", retries, "app")
+        yield Figure("histogram", "request_seconds", "Time to an answer", self._took, "app")
+
+    def _keep_only(self, apps: Container[str]) -> None:
+        for app in [app for app in self._took if app not in apps]:
+            del self._took[app]
+            self._retries.pop(app, None)
+        for key in [key for key in self._failures if key[0] not in apps]:
+            del self._failures[key]

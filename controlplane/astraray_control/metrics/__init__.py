@@ -1,0 +1,1 @@
+"""What a server tells Prometheus. None of it runs without `--metrics`."""
