@@ -2,15 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
+from astraray import folders, vitals
 from astraray.artifacts.peer import Peer
 from astraray.figures import Figure
+from astraray.tls import Identity
 from astraray_agent.attendance import Attendance
 from astraray_agent.claims import Claims
 from astraray_proto.internal_pb2 import ClaimReport
 
 
-def agent_figures(claims: Claims, attendance: Attendance, peer: Peer) -> Iterator[Figure]:
+def agent_figures(
+    claims: Claims, attendance: Attendance, peer: Peer, identity: Identity, state: Path
+) -> Iterator[Figure]:
     phases: Counter[tuple[str, str]] = Counter()
     running: Counter[str] = Counter()
     queued: Counter[str] = Counter()
@@ -24,3 +29,5 @@ def agent_figures(claims: Claims, attendance: Attendance, peer: Peer) -> Iterato
     yield Figure("gauge", "requests_running", "Requests that its heads are running", running, "app")
     yield Figure("gauge", "requests_queued", "Requests that wait in its heads' queues", queued, "app")
     yield Figure("counter", "p2p_bytes", "Bytes of shards", {"sent": peer.sent, "received": peer.received}, "direction")
+    yield from vitals.certificates(identity)
+    yield from vitals.disks({"state": state, "cache": folders.cache()})
