@@ -1,0 +1,182 @@
+# Prometheus's alert rules for a fleet. tests/metrics/alerts.yml shows each of them firing.
+# No rule fires for the loss of one evictable node: that is the normal case.
+groups:
+  - name: astraray-control-plane
+    rules:
+      - alert: AstraRayNoServer
+        expr: absent(up{job="astraray-server"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No server answers. Apps keep serving, but lost clusters are not replaced.
+          runbook_url: ops/runbooks/etcd.md#a-server-is-down
+
+      - alert: AstraRayServerDown
+        expr: up{job="astraray-server"} == 0 or astraray_ready{job="astraray-server"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The server at {{ $labels.instance }} does not answer, or is not ready.
+          runbook_url: ops/runbooks/etcd.md#a-server-is-down
+
+      - alert: AstraRayEtcdDown
+        # A server that starts while etcd is down gets no further than saying that it is not ready.
+        expr: max by (pool) (min by (pool, instance) (astraray_etcd_up)) == 0 or max(astraray_ready{job="astraray-server"}) == 0 unless on () astraray_etcd_up
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No server{{ with $labels.pool }} of pool {{ . }}{{ end }} reaches etcd. Apps keep serving, but nothing can change.
+          runbook_url: ops/runbooks/etcd.md#etcd-is-down
+
+      - alert: AstraRayEtcdMemberDown
+        expr: max by (member) (astraray_etcd_member_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The etcd member at {{ $labels.member }} does not answer, or has no leader.
+          runbook_url: ops/runbooks/etcd.md#etcd-is-down
+
+      - alert: AstraRayEtcdFilling
+        expr: max by (member) (astraray_etcd_bytes / astraray_etcd_quota_bytes) > 0.8
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: etcd at {{ $labels.member }} has used {{ $value | humanizePercentage }} of its quota.
+          runbook_url: ops/runbooks/etcd.md#etcd-is-full
+
+      - alert: AstraRayEtcdSlow
+        expr: max by (member) (rate(astraray_etcd_sync_seconds_total[5m]) / rate(astraray_etcd_syncs_total[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: etcd at {{ $labels.member }} takes {{ $value | humanizeDuration }} to write to its disk.
+          runbook_url: ops/runbooks/etcd.md#etcd-is-slow
+
+  - name: astraray-daemons
+    rules:
+      - alert: AstraRayGatewayDown
+        expr: up{job="astraray-gateway"} == 0 or astraray_ready{job="astraray-gateway"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The gateway at {{ $labels.instance }} does not answer, or has no routing table.
+          runbook_url: ops/runbooks/mass-eviction.md#requests-queue-or-fail
+
+      - alert: AstraRayAgentsCutOff
+        expr: count(astraray_connected == 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} agent(s) run, but reach no server."
+          runbook_url: ops/runbooks/nodes.md#a-node-is-suspect-or-lost
+
+      - alert: AstraRayDiskFilling
+        expr: min by (job, instance) (astraray_disk_free_bytes / astraray_disk_bytes) < 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A disk of {{ $labels.instance }} has {{ $value | humanizePercentage }} free.
+          runbook_url: ops/runbooks/nodes.md#a-disk-is-full
+
+      - alert: AstraRayCertificateExpiring
+        # Those that last days are renewed long before half of their time is gone.
+        expr: |
+          min by (job, certificate) (
+            astraray_certificate_expiry_timestamp_seconds - time()
+              < clamp_max((astraray_certificate_expiry_timestamp_seconds - astraray_certificate_start_timestamp_seconds) / 2, 30 * 86400)
+          )
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A certificate ({{ $labels.certificate }}) of {{ $labels.job }} ends in {{ $value | humanizeDuration }}.
+          runbook_url: ops/runbooks/credentials.md
+
+  - name: astraray-capacity
+    rules:
+      - alert: AstraRayManyNodesGone
+        expr: |
+          sum by (pool) (increase(astraray_evictions_total[10m])) >= 5
+            > 0.3 * max by (pool) (max_over_time(astraray_nodes{state="ready"}[10m]))
+        labels: {severity: warning}
+        annotations:
+          summary: Pool {{ $labels.pool }} has lost over 30 % of its nodes in ten minutes.
+          runbook_url: ops/runbooks/mass-eviction.md#many-nodes-are-gone
+
+      - alert: AstraRayNodesSilent
+        expr: sum by (pool) (astraray_nodes{state="suspect"}) > 0.1 * sum by (pool) (astraray_nodes{state!="lost"})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} node(s) of pool {{ $labels.pool }} miss their heartbeats."
+          runbook_url: ops/runbooks/nodes.md#a-node-is-suspect-or-lost
+
+      - alert: AstraRayClustersWaiting
+        expr: sum by (app) (astraray_clusters_waiting) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} cluster(s) of {{ $labels.app }} cannot be placed."
+          runbook_url: ops/runbooks/mass-eviction.md#clusters-wait-for-room
+
+      - alert: AstraRayRecoverySlow
+        expr: histogram_quantile(0.9, sum by (app, le) (rate(astraray_recovery_seconds_bucket[30m]))) > 300
+        labels: {severity: warning}
+        annotations:
+          summary: Evicted clusters of {{ $labels.app }} take over five minutes to be replaced.
+          runbook_url: ops/runbooks/mass-eviction.md#clusters-wait-for-room
+
+  - name: astraray-apps
+    rules:
+      - alert: AstraRayAppDown
+        expr: max by (app) (astraray_app_state{state="waiting"}) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.app }} has no cluster that serves."
+          runbook_url: ops/runbooks/app-wont-start.md#it-waits-for-room
+
+      - alert: AstraRayAppCrashing
+        expr: max by (app) (astraray_app_state{state="crashing"}) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The clusters of {{ $labels.app }} keep failing.
+          runbook_url: ops/runbooks/app-wont-start.md#it-keeps-crashing
+
+      - alert: AstraRayDeployFailed
+        expr: |
+          max by (app) (astraray_app_failed_version) > 0
+            unless max by (app) (astraray_app_failed_version) == max by (app) (astraray_app_failed_version offset 1h)
+        labels: {severity: warning}
+        annotations:
+          summary: Version {{ $value }} of {{ $labels.app }} failed to start.
+          runbook_url: ops/runbooks/app-wont-start.md#a-deploy-fails
+
+      - alert: AstraRayRequestsLost
+        expr: |
+          sum by (app) (rate(astraray_requests_total{code=~"unavailable|cluster_lost|overloaded|deadline_exceeded"}[5m]))
+            / sum by (app) (rate(astraray_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The fleet fails {{ $value | humanizePercentage }} of the requests for {{ $labels.app }}.
+          runbook_url: ops/runbooks/mass-eviction.md#requests-queue-or-fail
+
+      - alert: AstraRayAttemptsFailing
+        expr: |
+          sum by (app) (rate(astraray_attempts_total{outcome="failed"}[5m]))
+            / sum by (app) (rate(astraray_attempts_total[5m])) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the attempts of {{ $labels.app }} end in an error."
+          runbook_url: ops/runbooks/app-wont-start.md#requests-fail
+
+      - alert: AstraRayRequestsQueueing
+        # A backfill keeps about two requests for each slot.
+        expr: max by (app) (astraray_app_demand) / max by (app) (astraray_app_slots > 0) > 4
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.app }} has {{ $value | humanize }} requests for each slot."
+          runbook_url: ops/runbooks/mass-eviction.md#requests-queue-or-fail
