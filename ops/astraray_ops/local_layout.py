@@ -66,6 +66,8 @@ class Layout(msgspec.Struct, frozen=True):
             "agent": {"credentials": server / "node.json", "name": part.name, "address": HOST}
             | {"cpus": self.size.cpus, "memory": f"{self.size.memory}B", "gpus": int(self.size.gpus)},
         }
+        if part.role != "gateway":
+            flags[part.role]["metrics"] = f"{HOST}:0"
         words = [f"--{name}={value}" for name, value in {"state": part.folder, **flags[part.role]}.items()]
         return [sys.executable, "-P", "-m", "astraray_ops", part.role, *words]
 
