@@ -11,7 +11,8 @@ from collections.abc import Callable
 import grpc
 
 from astraray.channels import Channels, error_of
-from astraray.errors import InvalidInput
+from astraray.errors import InvalidInput, Unauthenticated
+from astraray.grants import Revocations
 from astraray_proto.internal_pb2 import Assignment, Machine, Report, Wanted
 from astraray_proto.internal_pb2_grpc import NodesStub
 
@@ -22,7 +23,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.3, 2
 
 
 class Attendance:
-    def __init__(self, channels: Channels, machine: Machine) -> None:
+    def __init__(self, channels: Channels, machine: Machine, revocations: Revocations | None = None) -> None:
+        self._revocations = revocations or Revocations()
         self._channels = channels
         self._machine = machine
         self._changed = asyncio.Event()
@@ -34,6 +36,7 @@ class Attendance:
         self._changed.set()
 
     async def run(self, report: Callable[[], Report], obey: Callable[[Wanted], None]) -> None:
+        """Raises if the node's certificate is revoked, or its name is in use."""
         refused_since, pause, said = math.inf, _FIRST_PAUSE, ""
         while True:
             channel = self._channels.current
@@ -41,6 +44,8 @@ class Attendance:
                 await self._attend(channel, report, obey)
             except grpc.aio.AioRpcError as failure:
                 error = error_of(failure, f"no server answers at {', '.join(sorted(self._channels.addresses))}")
+                if isinstance(error, Unauthenticated):
+                    raise error from None
                 if self.connected or str(error) != said:
                     log.warning("%s", said := str(error))
                 if isinstance(error, InvalidInput) and not self.connected:
@@ -65,6 +70,7 @@ class Attendance:
                 sent = {assignment.claim: assignment for assignment in wanted.assignments}
                 self.connected, self._heartbeat = True, wanted.heartbeat or 1
                 self._channels.learn(server.nodes for server in wanted.servers)
+                self._revocations.learn(wanted.revoked)
                 # A server that lags must not stop work that a newer one has asked for.
                 if (wanted.epoch, wanted.revision) >= self._position:
                     self._position = wanted.epoch, wanted.revision

@@ -1,9 +1,16 @@
-"""Who may make which gRPC call. A method that no rule names is refused."""
+"""Who may make which gRPC call. A method that no rule names is refused.
 
+A rule is the roles that may call a method. A token that is only for some apps passes it if the request's field `app`
+names one of them, or if the rule is `filtered`.
+"""
+
+import asyncio
 import contextlib
 import inspect
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import grpc
@@ -12,14 +19,22 @@ from grpc_reflection.v1alpha import reflection
 
 from astraray import tls
 from astraray.channels import SERVER_OPTIONS, abort
-from astraray.credentials import token_hash
-from astraray.errors import AstraRayError, InvalidInput, PermissionDenied, Unauthenticated
-from astraray_control.model.fleet import Token
-from astraray_control.model.stores import World
+from astraray.errors import AstraRayError, InvalidInput, Overloaded, PermissionDenied, Unauthenticated
+from astraray.grants import Grant, Revocations, revoked
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Rules = Mapping[str, Collection[str]]
+ADMINS = ("admin",)
+DEPLOYERS = (*ADMINS, "deployer")
+CALLERS = (*DEPLOYERS, "caller")
+MOST_STREAMS = 10_000
+"""That one token or member may have open to one server."""
 _HEALTH = "/grpc.health.v1.Health/"
 _REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/"
+
+
+class filtered(tuple[str, ...]):
+    """The roles of a method whose handler itself keeps a token to its apps, with `Caller.sees` or `Caller.check`."""
 
 
 class Caller(NamedTuple):
@@ -27,23 +42,16 @@ class Caller(NamedTuple):
     role: str
     apps: tuple[str, ...] = ()
     """If any, it may deal with these only."""
+    grant: Grant = Grant()
+    expires: float = 0
 
     def sees(self, app: str) -> bool:
         return not self.apps or app in self.apps
 
     def check(self, app: str) -> None:
         if not self.sees(app):
-            wanted = f"not for {app[:60]!r}" if app else "so name one of them"
+            wanted = f"not for {app[:60]!r}" if app else "not for the whole fleet"
             raise PermissionDenied(f"this token is only for {', '.join(self.apps)}, {wanted}")
-
-
-class filtered(tuple[str, ...]):
-    """The roles of a method whose handler itself keeps a token to its apps, with `Caller.sees` or `Caller.check`."""
-
-
-ADMINS = ("admin",)
-DEPLOYERS = (*ADMINS, "deployer")
-CALLERS = (*DEPLOYERS, "caller")
 
 
 caller: ContextVar[Caller] = ContextVar("caller")
@@ -60,31 +68,32 @@ def bearer_of(context: Context) -> str:
     return bearer(dict(tuple(context.invocation_metadata() or ())).get("authorization"))
 
 
-def by_token(world: World, token: str) -> Caller:
-    hashed = token_hash(token)
-    for known in world.root[Token].values():
-        if known.sha256 == hashed:
-            return Caller(known.name, known.role)
-    raise Unauthenticated("the fleet does not know this token")
-
-
-def by_identity(identity: str) -> Caller:
-    """`identity` is the first name in a certificate that TLS has verified."""
-    if node := tls.node_named(identity):
-        return Caller(node, "node")
-    return Caller(identity, {tls.SERVER: "server", tls.RELAY: "relay"}.get(identity, "gateway"))
-
-
-def by_certificate(context: Context) -> Caller:
-    return by_identity(next(iter(context.peer_identities() or [b""])).decode())
+@contextlib.asynccontextmanager
+async def while_good(who: Caller, revocations: Revocations) -> AsyncIterator[None]:
+    """Interrupt a stream when its caller's credential is revoked or expires."""
+    if who.grant.subject and revocations.count(who.grant) >= MOST_STREAMS:
+        raise Overloaded(f"{who.name} has {MOST_STREAMS:,} streams open to this server, which is the limit")
+    limit = asyncio.timeout(who.expires - time.time() if who.expires else None)
+    try:
+        async with limit:
+            with revocations.admitting(who.grant, lambda: limit.expired() or limit.reschedule(0)):
+                yield
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        expired = 0 < who.expires <= time.time() + 1
+        raise (Unauthenticated(f"the token {who.name} has expired") if expired else revoked(who.grant)) from None
 
 
 class Guard(grpc.aio.ServerInterceptor):
     """Checks each call against the rules, and turns our errors into statuses."""
 
-    def __init__(self, identify: Callable[[Context], Caller], rules: Mapping[str, Collection[str]]) -> None:
+    def __init__(
+        self, identify: Callable[[Context], Caller], rules: Rules, revocations: Revocations | None = None
+    ) -> None:
         self._identify = identify
         self._rules = rules
+        self._revocations = revocations or Revocations()
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
@@ -95,30 +104,52 @@ class Guard(grpc.aio.ServerInterceptor):
         shape = "_".join("stream" if on else "unary" for on in (handler.request_streaming, handler.response_streaming))
         behave = getattr(handler, shape)
 
-        async def answer(request: Any, context: Context) -> Any:
-            async with self._guarding(details.method, context):
-                return await behave(request, context)
-
-        async def stream(request: Any, context: Context) -> None:
-            async with (
-                self._guarding(details.method, context),
-                contextlib.aclosing(behave(request, context)) as replies,
-            ):
+        async def relay(request: Any, context: Context) -> None:
+            async with contextlib.aclosing(behave(request, context)) as replies:
                 async for reply in replies:
                     await context.write(reply)
 
-        return handler._replace(**{shape: stream if inspect.isasyncgenfunction(behave) else answer})
+        work = relay if inspect.isasyncgenfunction(behave) else behave
 
-    @contextlib.asynccontextmanager
-    async def _guarding(self, method: str, context: Context) -> AsyncIterator[None]:
-        try:
-            who = self._identify(context)
-            if not method.startswith(_REFLECTION) and who.role not in self._rules.get(method.rpartition("/")[2], ()):
+        async def guarded(request: Any, context: Context) -> Any:
+            try:
+                who = self._admit(details.method, request, context)
+                if shape == "unary_unary":
+                    return await work(request, context)
+                async with while_good(who, self._revocations):
+                    return await work(request, context)
+            except AstraRayError as error:
+                await abort(context, error)
+
+        return handler._replace(**{shape: guarded})
+
+    def _admit(self, method: str, request: Any, context: Context) -> Caller:
+        who = self._identify(context)
+        if not method.startswith(_REFLECTION):
+            roles = self._rules.get(method.rpartition("/")[2], ())
+            if who.role not in roles:
                 raise PermissionDenied(f"the role {who.role!r} may not call {method}")
-            caller.set(who)
-            yield
-        except AstraRayError as error:
-            await abort(context, error)
+            if who.apps and not isinstance(roles, filtered):
+                who.check(getattr(request, "app", ""))
+        caller.set(who)
+        return who
+
+
+class _Shown:
+    """The certificate that a gRPC server shows in its next handshake."""
+
+    def __init__(self, client_ca: bytes | None) -> None:
+        self._client_ca = client_ca
+        self._fresh: grpc.ServerCertificateConfiguration | None = None
+
+    def load_cert_chain(self, certfile: Path, keyfile: Path) -> None:
+        pair = keyfile.read_bytes(), certfile.read_bytes()
+        self._fresh = grpc.ssl_server_certificate_configuration([pair], self._client_ca)
+
+    def take(self) -> Any:
+        """gRPC asks before each handshake, and None tells it that nothing has changed."""
+        fresh, self._fresh = self._fresh, None
+        return fresh
 
 
 async def guarded_server(
@@ -132,11 +163,23 @@ async def guarded_server(
         await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    pair = identity.key.read_bytes(), identity.certificate.read_bytes()
+    identity.lend(shown := _Shown(identity.ca.read_bytes() if mutual else None))
+    credentials = grpc.dynamic_ssl_server_credentials(shown.take(), shown.take, mutual)
+    server.credentials = credentials  # type: ignore[attr-defined]  # gRPC calls back into them, yet holds no reference
     try:
-        server.add_secure_port(
-            address, grpc.ssl_server_credentials([pair], identity.ca.read_bytes() if mutual else None, mutual)
-        )
+        server.add_secure_port(address, credentials)
     except RuntimeError:
         raise InvalidInput(f"cannot listen on {address}; is the port in use?") from None
     return server
+
+
+def by_token(world: Any, token: str) -> Caller:
+    gate: Any = world.gate
+    return Caller(*gate.by_token(token))
+
+
+def by_certificate(context: Context) -> Caller:
+    identity = next(iter(context.peer_identities() or [b""])).decode()
+    if node := tls.node_named(identity):
+        return Caller(node, "node")
+    return Caller(identity, {tls.SERVER: "server", tls.RELAY: "relay"}.get(identity, "gateway"))

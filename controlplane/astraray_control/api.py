@@ -4,33 +4,35 @@ import asyncio
 import contextlib
 import functools
 import heapq
-import re
+import itertools
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from astraray import tls
-from astraray.certificates import load_public_key, public_pem
+from astraray.certificates import public_pem
 from astraray.errors import AstraRayError, InvalidInput, NotFound, PermissionDenied, Unavailable
 from astraray.manifest import Manifest, check_name, parse_manifest, suggest
 from astraray.models.addresses import Address
-from astraray.routing.tickets import BUILDERS, issue_ticket
+from astraray.routing.tickets import BUILDERS, Bearer, issue_ticket
+from astraray.tokens import JOINERS
 from astraray_control import audit, commands, fitting, history
-from astraray_control.access import Context, caller
+from astraray_control.access import ADMINS, CALLERS, DEPLOYERS, Context, caller, filtered
 from astraray_control.depot.depot import Depot
 from astraray_control.keys import Keys
 from astraray_control.ledger import Ledger
 from astraray_control.model.apps import App, Model, Runtime, Version, app_topic
 from astraray_control.model.clusters import Cluster
 from astraray_control.model.fleet import Server, Token
+from astraray_control.model.nodes import app_of
 from astraray_control.news import Newsroom
-from astraray_control.nodes.transitions import check_node_name
 from astraray_control.peers import PAGE
 from astraray_control.pools import Pools
 from astraray_control.presence import Presence
+from astraray_control.registrar import certify
 from astraray_control.routes import TableBuilder
 from astraray_control.scheduling.scheduler import Schedulers
 from astraray_control.status import CLUSTERS_SHOWN, app_status
@@ -40,12 +42,17 @@ from astraray_proto import api_pb2 as pb
 from astraray_proto import api_pb2_grpc
 from astraray_proto.internal_pb2 import DrainFor, FitRequest
 
-_FOR_ADMINS = """Describe CheckManifest PutArtifact FindModel Deploy Rollback Scale Delete Drain GetApp ListApps
-    ListNodes CountNodes ListEvents Verify"""
 RULES = {
-    **dict.fromkeys(_FOR_ADMINS.split(), ("admin",)),
-    "Join": ("node", "gateway", "relay"),
-    "WatchRoutes": ("admin", "gateway"),
+    "Describe": filtered((*CALLERS, "provider")),
+    "GetApp": CALLERS,
+    "ListApps": filtered(CALLERS),
+    "WatchRoutes": filtered((*CALLERS, "gateway")),
+    **dict.fromkeys(["CheckManifest", "PutArtifact", "FindModel", "Deploy", "ListEvents"], filtered(DEPLOYERS)),
+    **dict.fromkeys(["Rollback", "Scale", "Delete"], DEPLOYERS),
+    **dict.fromkeys(["ListNodes", "CountNodes"], filtered((*DEPLOYERS, "provider"))),
+    "Drain": (*ADMINS, "provider"),
+    "Verify": ADMINS,
+    "Join": JOINERS,
 }
 _NODE_STATES = ("ready", "suspect", "draining", "lost")
 
@@ -70,8 +77,12 @@ class Api(api_pb2_grpc.FleetServicer):
     async def CheckManifest(self, request: pb.CheckManifestRequest, context: Context) -> pb.CheckManifestReply:
         await check_secrets(self._ledger, manifest := _parsed(request.manifest))
         reply = await self._fit(manifest, request.platform, {})
-        reply.ticket = issue_ticket(self._keys.ticket, BUILDERS) if reply.builders else ""
+        reply.ticket = self._ticket(BUILDERS) if reply.builders else ""
         return reply
+
+    def _ticket(self, app: str) -> str:
+        who = caller.get()
+        return issue_ticket(self._keys.ticket, app, Bearer(who.grant, who.expires))
 
     async def _fit(self, manifest: Manifest, preferred: str, platforms: Mapping[str, str]) -> pb.CheckManifestReply:
         allowed = fitting.pools_for(manifest, self._pools.names())
@@ -79,7 +90,8 @@ class Api(api_pb2_grpc.FleetServicer):
         return fitting.settle_fit(manifest, preferred, allowed, await self._pools.ask("Fit", request))
 
     async def FindModel(self, request: pb.FindModelRequest, context: Context) -> pb.Model:
-        models = (model for version in self._world.root[Version].values() for model in version.models.values())
+        versions = (version for version in self._world.root[Version].values() if caller.get().sees(version.app))
+        models = (model for version in versions for model in version.models.values())
         found = next((model for model in models if model.pin and model.pin == request.pin), None)
         return pb.Model(artifact=found.artifact, pin=found.pin, size=found.size) if found else pb.Model()
 
@@ -165,7 +177,8 @@ class Api(api_pb2_grpc.FleetServicer):
 
     async def ListApps(self, request: pb.ListRequest, context: Context) -> pb.AppList:
         apps = self._world.root[App]
-        names = heapq.nsmallest(min(request.limit or PAGE, PAGE), (name for name in apps if name > request.after))
+        seen = (name for name in caller.get().apps or apps if name > request.after and name in apps)
+        names = heapq.nsmallest(min(request.limit or PAGE, PAGE), seen)
         return pb.AppList(apps=[self._status(apps[name]) for name in names])
 
     async def ListNodes(self, request: pb.ListRequest, context: Context) -> pb.NodeList:
@@ -176,7 +189,11 @@ class Api(api_pb2_grpc.FleetServicer):
             raise InvalidInput(f"a node's state is one of {', '.join(_NODE_STATES)}, not {request.state[:40]!r}")
         replies = await self._pools.ask("ListNodes", request, [request.pool] if request.pool else pools)
         nodes = (node for reply in _answers(replies, needed=bool(request.pool)) for node in reply.nodes)
-        return pb.NodeList(nodes=heapq.nsmallest(min(request.limit or PAGE, PAGE), nodes, key=lambda node: node.name))
+        page = pb.NodeList(nodes=heapq.nsmallest(min(request.limit or PAGE, PAGE), nodes, key=lambda node: node.name))
+        if (who := caller.get()).apps:
+            for node in page.nodes:
+                node.claims[:] = [claim for claim in node.claims if who.sees(app_of(claim))]
+        return page
 
     async def CountNodes(self, request: pb.CountNodesRequest, context: Context) -> pb.NodeTotals:
         counted = pb.NodeTotals()
@@ -188,12 +205,21 @@ class Api(api_pb2_grpc.FleetServicer):
     async def ListEvents(self, request: pb.ListEventsRequest, context: Context) -> pb.EventList:
         if request.app:
             check_name("app name", request.app)
+            caller.get().check(request.app)
         request.limit, cursors = min(request.limit or 100, PAGE), history.cursors_in(request.page)
-        root = await history.latest_events(self._ledger.root, request.app, request.limit, cursors.get(""))
-        pools = [reply.events for reply in _answers(await self._pools.ask("ListEvents", request, timeout=20))]
-        page = history.merge([root, *pools], request.limit, cursors)
-        if request.app and not page.events and not request.page:
-            commands.find_app(self._world, request.app)
+        named, stores = request.app, defaultdict[str, list[pb.Event]](list)
+        for app in [named] if named else caller.get().apps or [""]:
+            request.app = app
+            root = await history.latest_events(self._ledger.root, request.app, request.limit, cursors.get(""))
+            pools = [reply.events for reply in _answers(await self._pools.ask("ListEvents", request, timeout=20))]
+            for event in itertools.chain(root, *pools):
+                stores[event.pool].append(event)
+        newest_first = (
+            sorted(it, key=lambda event: (event.revision, event.key), reverse=True) for it in stores.values()
+        )
+        page = history.merge(newest_first, request.limit, cursors)
+        if named and not page.events and not request.page:
+            commands.find_app(self._world, named)
         return page
 
     async def Verify(self, request: pb.VerifyRequest, context: Context) -> pb.Verification:
@@ -206,28 +232,14 @@ class Api(api_pb2_grpc.FleetServicer):
         return whole
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinReply:
-        role = caller.get().role
-        if (role == "node") != bool(request.node):
-            raise PermissionDenied("an agent joins with node.json, and a gateway with gateway.json")
-        if request.node:
-            check_node_name(request.node)
-        for host in request.hosts:
-            if not re.fullmatch(r"[A-Za-z0-9.:-]{1,253}", host) or host.lower().rstrip(".").endswith(".astraray"):
-                raise InvalidInput(f"{host[:80]!r} cannot be a gateway's host")
         if not (servers := self._presence.directory(request.pool)):
             pools = self._pools.names()
             hint = suggest(request.pool, pools) or f"; the pools are {', '.join(pools)}"
             raise (Unavailable if request.pool in pools else NotFound)(
                 f"no server keeps the pool {request.pool[:60]!r}{hint}"
             )
-        names = {"node": [tls.node_identity(request.node)], "relay": [tls.RELAY]}.get(
-            role, [tls.GATEWAY, *request.hosts]
-        )
-        return pb.JoinReply(
-            certificate=self._keys.fleet.sign(load_public_key(request.public_key), names),
-            ticket_key=public_pem(self._keys.ticket),
-            servers=servers,
-        )
+        certificate = await certify(self._ledger, self._keys, request)
+        return pb.JoinReply(certificate=certificate, ticket_key=public_pem(self._keys.ticket), servers=servers)
 
     async def WatchRoutes(
         self, reports: AsyncIterator[pb.RouterReport], context: Context
@@ -236,18 +248,19 @@ class Api(api_pb2_grpc.FleetServicer):
         if first is None:
             return
         if first.app:
+            caller.get().check(first.app)
             await self._freshen(first.app)
             commands.find_app(self._world, first.app)
         elif caller.get().role != "gateway":
             raise PermissionDenied("only a gateway may watch all apps")
-        builder = TableBuilder(first, functools.partial(issue_ticket, self._keys.ticket))
+        builder = TableBuilder(first, self._ticket, member=bool(context.peer_identities()))
         topics = [app_topic(first.app)] if first.app else [App.kind, Cluster.kind, Token.kind]
         mirror, waiting = self._ledger.mirror, self._news.waiting
 
         async def listen() -> None:
-            waiting[builder] = first.waiting
+            waiting[builder] = _own(first)
             async for report in reports:
-                waiting[builder] = report.waiting
+                waiting[builder] = _own(report)
 
         listening = asyncio.create_task(listen())
         try:
@@ -271,8 +284,14 @@ class Api(api_pb2_grpc.FleetServicer):
             waiting.pop(builder, None)
 
 
+def _own(report: pb.RouterReport) -> dict[str, int]:
+    """Waiting requests make an app grow, so a router may count only those of its own apps."""
+    return {app: count for app, count in report.waiting.items() if caller.get().sees(app)}
+
+
 def _parsed(text: str) -> Manifest:
     manifest = parse_manifest(text)
+    caller.get().check(manifest.name)
     for name, model in manifest.models.items():
         Address(name, model, {})  # it refuses a source that holds a credential, which would be stored
     return manifest

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from cryptography import x509
 
-from astraray.certificates import Authority, key_pem, load_key, new_key
+from astraray.certificates import LIFETIME, Authority, key_pem, load_key, new_key
 from astraray.errors import InvalidInput
 from astraray.folders import write_private
+from astraray.tokens import new_token
 from astraray_control.model.fleet import Role
 
 BUILT_IN: tuple[Role, ...] = ("admin", "node", "gateway", "relay")
@@ -19,8 +20,9 @@ _AUTHORITIES = {"ca": "AstraRay fleet", "etcd-ca": "AstraRay etcd"}
 
 
 class Keys:
-    def __init__(self, folder: Path) -> None:
-        """Read the folder, making it first if there is none."""
+    def __init__(self, folder: Path, lifetime: float = LIFETIME) -> None:
+        """Read the folder, making it first if there is none. `lifetime` is that of servers' and members' certificates."""
+        self.lifetime = lifetime
         if not (folder.is_dir() and any(folder.iterdir())):
             _create(folder)
         try:
@@ -56,7 +58,7 @@ def _create(folder: Path) -> None:
         write_private(partial / "cluster.seed", secrets.token_hex(32).encode())
         write_private(partial / "secrets.key", secrets.token_hex(32).encode())
         for role in BUILT_IN:
-            write_private(partial / f"{role}.token", f"astra_{secrets.token_urlsafe(32)}\n".encode())
+            write_private(partial / f"{role}.token", f"{new_token((partial / 'ca.pem').read_text())}\n".encode())
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

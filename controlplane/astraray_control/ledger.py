@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from astraray.credentials import token_hash
 from astraray.errors import InvalidInput
+from astraray_control.gate import Gate
 from astraray_control.model.fleet import (
     DEFAULT_POOL,
     Origin,
@@ -28,6 +29,8 @@ class Ledger:
     def __init__(self, client: etcd.Etcd, pool: str = DEFAULT_POOL, pool_client: etcd.Etcd | None = None) -> None:
         self.etcd = client
         self.world = world = World(pool)
+        self.gate = Gate(world)
+        world.gate = self.gate  # type: ignore[attr-defined]
         self.mirror = Mirror(client, [world.root] if pool_client else [world.root, world.pool])
         self.root = Store(client, self.mirror, world.root)
         pool_mirror = Mirror(pool_client, [world.pool], self.mirror) if pool_client else self.mirror

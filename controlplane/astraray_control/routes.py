@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from random import Random
 
+from astraray_control.access import CALLERS
 from astraray_control.indexes.listings import Listing
 from astraray_control.model.apps import App
 from astraray_control.model.fleet import Server, Token
@@ -13,7 +14,6 @@ from astraray_proto.api_pb2 import AppRoutes, RouterReport, RouteUpdate
 
 MAX_SUBSET = 4096
 TICKET_RENEWAL = 3600
-CALLER_ROLES = ("admin",)
 Position = tuple[int, int]
 """A store's epoch and revision."""
 
@@ -39,14 +39,16 @@ def subset(listing: Listing, known: Collection[str], additions: int, size: int, 
 class TableBuilder:
     """Remembers what one router has been told."""
 
-    def __init__(self, hello: RouterReport, ticket_for: Callable[[str], str]) -> None:
+    def __init__(self, hello: RouterReport, ticket_for: Callable[[str], str], *, member: bool = False) -> None:
+        """A `member` came with a certificate, to the port for those."""
+        self._member = member
         self._app = hello.app
         self._size = min(hello.subset or MAX_SUBSET, MAX_SUBSET)
         self._rng = Random(hello.seed)
         self._known = {pool: (position.epoch, position.revision) for pool, position in hello.pools.items()}
         self._ticket_for = ticket_for
         self._told: dict[str, tuple[tuple[object, ...], set[str], int]] = {}
-        self._lists: tuple[list[str], list[str]] | None = None
+        self._lists: tuple[list[Token], list[str]] | None = None
         self._pools: set[str] = set()
 
     def update(self, world: World, revision: int, positions: Mapping[str, Position]) -> RouteUpdate | None:
@@ -58,8 +60,8 @@ class TableBuilder:
         names = [name for name in ([self._app] if self._app else apps) if name in apps]
         tokens = [] if self._app else world.root[Token].values()
         lists = (
-            sorted(token.sha256 for token in tokens if token.role in CALLER_ROLES),
-            sorted(server.api for server in world.root[Server].values()),
+            [token for token in tokens if token.role in CALLERS],
+            sorted(server.nodes if self._member else server.api for server in world.root[Server].values()),
         )
         update = RouteUpdate(
             epoch=world.epoch,
@@ -67,9 +69,13 @@ class TableBuilder:
             whole=self._lists is None,
             apps=filter(None, (self._changes(world, apps[name]) for name in names)),
             removed_apps=self._told.keys() - set(names),
-            callers=lists[0],
             servers=lists[1],
         )
+        if not self._app and (self._lists is None or self._lists[0] != lists[0]):
+            update.callers.SetInParent()
+            for token in lists[0]:
+                terms = update.callers.tokens[token.sha256]
+                terms.apps[:], terms.expires = token.apps, token.expires
         for pool in pools:
             update.pools[pool].epoch, update.pools[pool].revision = positions[pool]
         for name in update.removed_apps:

@@ -12,7 +12,7 @@ import msgspec
 
 import astraray
 from astraray import folders
-from astraray.credentials import LOCAL
+from astraray.credentials import LOCAL, find_fleet
 from astraray.errors import AstraRayError, InvalidInput, Unavailable
 from astraray.manifest import Resources
 from astraray.progress import Progress, Step
@@ -60,7 +60,7 @@ class LocalFleet:
             self._await_ready(parts)
         processes = [{"role": part.role, "name": part.name, "pid": _process(part).holder()} for part in parts]
         grpc = f"{HOST}:{layout.port + 6}"
-        return {"http": layout.http, "grpc": grpc, "token": keys.tokens["admin"], "processes": processes}
+        return {"http": layout.http, "grpc": grpc, "token": find_fleet(LOCAL)[1].token, "processes": processes}
 
     def down(self) -> int:
         """Return how many processes were running."""

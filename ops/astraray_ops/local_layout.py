@@ -1,5 +1,6 @@
 """What a fleet on one machine consists of: its ports, folders and command lines."""
 
+import contextlib
 import random
 import socket
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from astraray.credentials import LOCAL, Credentials, saved_fleet
-from astraray.errors import Unavailable
+from astraray.errors import InvalidInput, Unavailable
 from astraray.manifest import Resources
 from astraray.progress import Progress
 from astraray_control.keys import Keys
@@ -53,7 +54,11 @@ class Layout(msgspec.Struct, frozen=True):
         keys = Keys(state / "keys")
         for role, token in keys.tokens.items():
             path = saved_fleet(home, LOCAL) if role == "admin" else state / f"{role}.json"
-            Credentials([f"{HOST}:{self.port}"], keys.fleet.pem.decode(), token).save(path)
+            ours = Credentials([f"{HOST}:{self.port}"], keys.fleet.pem.decode(), token)
+            with contextlib.suppress(InvalidInput):
+                if role == "admin" and (saved := Credentials.load(path)).ca == ours.ca:  # `login` may have changed it
+                    ours = msgspec.structs.replace(ours, token=saved.token)
+            ours.save(path)
         return keys
 
     def command(self, part: Part, keys: Keys, progress: Progress) -> list[str]:

@@ -1475,6 +1475,75 @@ class AppRoutes(_message.Message):
 Global___AppRoutes: _TypeAlias = AppRoutes  # noqa: Y015
 
 @_typing.final
+class Callers(_message.Message):
+    """All the tokens that may call apps."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Terms(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        APPS_FIELD_NUMBER: _builtins.int
+        EXPIRES_FIELD_NUMBER: _builtins.int
+        expires: _builtins.float
+        """Seconds since 1970, or zero for never."""
+        @_builtins.property
+        def apps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """If any, it may call these only."""
+
+        def __init__(
+            self,
+            *,
+            apps: _abc.Iterable[_builtins.str] | None = ...,
+            expires: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["apps", b"apps", "expires", b"expires"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class TokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Callers.Terms: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Callers.Terms | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.MessageMap[_builtins.str, Global___Callers.Terms]:
+        """By their SHA-256."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Mapping[_builtins.str, Global___Callers.Terms] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Callers: _TypeAlias = Callers  # noqa: Y015
+
+@_typing.final
 class RouteUpdate(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1516,12 +1585,12 @@ class RouteUpdate(_message.Message):
     @_builtins.property
     def removed_apps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
-    def callers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """For gateways: the hashes of all tokens that may call."""
+    def callers(self) -> Global___Callers:
+        """For gateways, when it has changed."""
 
     @_builtins.property
     def servers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The API addresses of all servers."""
+        """The addresses of all servers, at the kind of port that this stream came to."""
 
     @_builtins.property
     def pools(self) -> _containers.MessageMap[_builtins.str, Global___Position]: ...
@@ -1533,11 +1602,11 @@ class RouteUpdate(_message.Message):
         whole: _builtins.bool = ...,
         apps: _abc.Iterable[Global___AppRoutes] | None = ...,
         removed_apps: _abc.Iterable[_builtins.str] | None = ...,
-        callers: _abc.Iterable[_builtins.str] | None = ...,
+        callers: Global___Callers | None = ...,
         servers: _abc.Iterable[_builtins.str] | None = ...,
         pools: _abc.Mapping[_builtins.str, Global___Position] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["callers", b"callers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["apps", b"apps", "callers", b"callers", "epoch", b"epoch", "pools", b"pools", "removed_apps", b"removed_apps", "revision", b"revision", "servers", b"servers", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...

@@ -222,7 +222,7 @@ class FleetServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Join(self, request, context):
-        """Certifies the key of an agent or a gateway.
+        """Certifies the key of an agent, a gateway or a relay, which has a join token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -56,7 +56,7 @@ class FleetStub:
     Verify: _grpc.UnaryUnaryMultiCallable[_api_pb2.VerifyRequest, _api_pb2.Verification]
     """Replays every event, and compares the result with the state keys."""
     Join: _grpc.UnaryUnaryMultiCallable[_api_pb2.JoinRequest, _api_pb2.JoinReply]
-    """Certifies the key of an agent or a gateway."""
+    """Certifies the key of an agent, a gateway or a relay, which has a join token."""
     WatchRoutes: _grpc.StreamStreamMultiCallable[_api_pb2.RouterReport, _api_pb2.RouteUpdate]
     """Feeds a router: a whole table first, then changes."""
 
@@ -86,7 +86,7 @@ class FleetAsyncStub(FleetStub):
     Verify: _aio.UnaryUnaryMultiCallable[_api_pb2.VerifyRequest, _api_pb2.Verification]  # type: ignore[assignment]
     """Replays every event, and compares the result with the state keys."""
     Join: _aio.UnaryUnaryMultiCallable[_api_pb2.JoinRequest, _api_pb2.JoinReply]  # type: ignore[assignment]
-    """Certifies the key of an agent or a gateway."""
+    """Certifies the key of an agent, a gateway or a relay, which has a join token."""
     WatchRoutes: _aio.StreamStreamMultiCallable[_api_pb2.RouterReport, _api_pb2.RouteUpdate]  # type: ignore[assignment]
     """Feeds a router: a whole table first, then changes."""
 
@@ -209,7 +209,7 @@ class FleetServicer(metaclass=_abc_1.ABCMeta):
         request: _api_pb2.JoinRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_api_pb2.JoinReply, _abc.Awaitable[_api_pb2.JoinReply]]:
-        """Certifies the key of an agent or a gateway."""
+        """Certifies the key of an agent, a gateway or a relay, which has a join token."""
 
     @_abc_1.abstractmethod
     def WatchRoutes(

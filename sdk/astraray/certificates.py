@@ -1,11 +1,14 @@
 """Making keys and X.509 certificates."""
 
 import datetime
+import hashlib
 import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -15,7 +18,9 @@ from astraray.folders import write_private
 from astraray.tls import Identity
 
 Key = ec.EllipticCurvePrivateKey
-_LIFETIME = datetime.timedelta(days=3650)
+LIFETIME = 10 * 86400
+"""Of the certificates that renew themselves. They do so with 70 % of it left, which is the outage that they outlast."""
+_LONG = 3650 * 86400
 _CLOCK_SKEW = datetime.timedelta(days=1)
 
 
@@ -33,6 +38,11 @@ def public_pem(key: Key) -> bytes:
     return key.public_key().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
 
 
+def key_id(key: ec.EllipticCurvePublicKey) -> str:
+    der = key.public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
+    return hashlib.sha256(der).hexdigest()[:32]
+
+
 def load_key(pem: bytes) -> Key:
     key = serialization.load_pem_private_key(pem, None)
     assert isinstance(key, Key)
@@ -42,7 +52,7 @@ def load_key(pem: bytes) -> Key:
 def load_public_key(pem: bytes) -> ec.EllipticCurvePublicKey:
     try:
         key = serialization.load_pem_public_key(pem)
-    except ValueError:
+    except (ValueError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, ec.EllipticCurvePublicKey):
         raise InvalidInput("the public key must be an elliptic-curve key in PEM")
@@ -58,7 +68,7 @@ class Authority:
     def create(cls, name: str, key: Key) -> "Authority":
         signs_certificates = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
         builder = (
-            _builder(name, _subject(name), key.public_key())
+            _builder(name, _subject(name), key.public_key(), _LONG)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(signs_certificates, critical=True)
         )
@@ -68,11 +78,11 @@ class Authority:
     def pem(self) -> bytes:
         return self.certificate.public_bytes(serialization.Encoding.PEM)
 
-    def sign(self, public_key: ec.EllipticCurvePublicKey, names: Sequence[str]) -> bytes:
+    def sign(self, public_key: ec.EllipticCurvePublicKey, names: Sequence[str], lifetime: float = _LONG) -> bytes:
         """Certify a key for both ends of a link. The first name says who holds it; the others are its hosts."""
         usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         builder = (
-            _builder(names[0], self.certificate.subject, public_key)
+            _builder(names[0], self.certificate.subject, public_key, lifetime)
             .add_extension(x509.SubjectAlternativeName(map(_general_name, dict.fromkeys(names))), critical=False)
             .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key()), critical=False)
@@ -86,6 +96,42 @@ class Authority:
         return identity
 
 
+class Term(NamedTuple):
+    """When a certificate was issued and when it expires, in seconds since 1970."""
+
+    start: float
+    end: float
+
+    @classmethod
+    def of(cls, identity: Identity) -> "Term":
+        certificate = x509.load_pem_x509_certificate(identity.certificate.read_bytes())
+        issued = certificate.not_valid_before_utc + _CLOCK_SKEW
+        return cls(issued.timestamp(), certificate.not_valid_after_utc.timestamp())
+
+    @property
+    def length(self) -> float:
+        return self.end - self.start
+
+    @property
+    def renewal(self) -> float:
+        return self.start + 0.3 * self.length
+
+
+def certified(pem: bytes) -> tuple[ec.EllipticCurvePublicKey, list[str]]:
+    """The key and the names in one of our certificates."""
+    certificate = x509.load_pem_x509_certificate(pem)
+    key, names = certificate.public_key(), certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
+    assert isinstance(key, ec.EllipticCurvePublicKey)
+    return key, [str(name.value) for name in names.value]
+
+
+def renew_identity(identity: Identity, certificate: bytes) -> None:
+    """The key stays, so one file changes, in one step."""
+    write_private(identity.certificate, certificate)
+    for presenter in list(identity.presenters):
+        identity.lend(presenter)
+
+
 def save_identity(identity: Identity, ca: bytes, certificate: bytes, key: Key) -> None:
     write_private(identity.ca, ca)
     write_private(identity.key, key_pem(key))
@@ -96,10 +142,13 @@ def _subject(name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name[:64])])
 
 
-def _builder(name: str, issuer: x509.Name, public_key: ec.EllipticCurvePublicKey) -> x509.CertificateBuilder:
+def _builder(
+    name: str, issuer: x509.Name, public_key: ec.EllipticCurvePublicKey, lifetime: float
+) -> x509.CertificateBuilder:
     now = datetime.datetime.now(datetime.UTC)
+    end = now + datetime.timedelta(seconds=lifetime)
     return x509.CertificateBuilder(
-        issuer, _subject(name), public_key, x509.random_serial_number(), now - _CLOCK_SKEW, now + _LIFETIME
+        issuer, _subject(name), public_key, x509.random_serial_number(), now - _CLOCK_SKEW, end
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(public_key), critical=False)
 
 

@@ -5,12 +5,13 @@ import json
 import os
 import random
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import grpc
 
 from astraray import tls
-from astraray.errors import AstraRayError, Unavailable
+from astraray.errors import AstraRayError, TooLarge, Unavailable
 
 # gRPC reads this as its first channel opens. Left alone, it prints a line on stderr whenever a server stops.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
@@ -54,16 +55,28 @@ class Channels:
         self._credentials = credentials
         self._options = list({**_CLIENT_OPTIONS, **options}.items())
         self._open: dict[str, grpc.aio.Channel] = {}
+        self._retired: list[grpc.aio.Channel] = []
+        self._ca = b""
 
     @classmethod
     def to_servers(
         cls, addresses: Iterable[str], ca: str, *, token: str = "", identity: tls.Identity | None = None
     ) -> "Channels":
-        own = (identity.key.read_bytes(), identity.certificate.read_bytes()) if identity else ()
-        credentials = grpc.ssl_channel_credentials(ca.encode(), *own)
+        """We prove who we are with a token or with a certificate."""
+        credentials = grpc.ssl_channel_credentials(ca.encode())
         if token:
             credentials = grpc.composite_channel_credentials(credentials, grpc.access_token_call_credentials(token))
-        return cls(addresses, credentials, {"grpc.ssl_target_name_override": tls.SERVER})
+        channels = cls(addresses, credentials, {"grpc.ssl_target_name_override": tls.SERVER})
+        if identity:
+            channels._ca = ca.encode()
+            identity.lend(channels)
+        return channels
+
+    def load_cert_chain(self, certfile: Path, keyfile: Path) -> None:
+        """Calls go on new channels from now on. The old ones stay open for the streams that are on them."""
+        self._credentials = grpc.ssl_channel_credentials(self._ca, keyfile.read_bytes(), certfile.read_bytes())
+        self._retired += self._open.values()
+        self._open = {}
 
     @property
     def current(self) -> grpc.aio.Channel:
@@ -103,7 +116,7 @@ class Channels:
             await asyncio.sleep(0.2 if untried <= 0 else 0)
 
     async def close(self) -> None:
-        for channel in self._open.values():
+        for channel in (*self._open.values(), *self._retired):
             await channel.close()
 
 
@@ -118,6 +131,8 @@ def error_of(failure: grpc.aio.AioRpcError, unreachable: str) -> AstraRayError:
     for key, value in failure.trailing_metadata() or ():
         if key == ERROR_KEY:
             return AstraRayError.from_dict(json.loads(value))
+    if failure.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in (failure.details() or ""):
+        return TooLarge(f"the message is over the server's limit: {failure.details()}")
     if failure.code() not in BROKEN:
         return AstraRayError(f"{failure.code().name}: {failure.details()}")
     if "handshake" in (failure.details() or "").lower() and "verif" in (failure.details() or "").lower():

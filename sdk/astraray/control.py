@@ -7,15 +7,15 @@ import grpc
 from google.protobuf.message import Message
 
 from astraray.channels import Channels, error_of
-from astraray.credentials import LOCAL, find_fleet
+from astraray.credentials import LOCAL, Credentials, find_fleet
 from astraray_proto.api_pb2_grpc import FleetStub
 
 _FAILOVER = 10
 
 
 class Control:
-    def __init__(self, fleet: str | os.PathLike[str] | None) -> None:
-        self.name, self.credentials = find_fleet(fleet)
+    def __init__(self, fleet: str | os.PathLike[str] | Credentials | None) -> None:
+        self.name, self.credentials = (fleet.servers[0], fleet) if isinstance(fleet, Credentials) else find_fleet(fleet)
         self.channels = Channels.to_servers(self.credentials.servers, self.credentials.ca, token=self.credentials.token)
         where = ", ".join(self.credentials.servers)
         self.unreachable = f"no server of the fleet {self.name!r} answers at {where}"

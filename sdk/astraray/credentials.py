@@ -48,4 +48,8 @@ def find_fleet(fleet: str | os.PathLike[str] | None) -> tuple[str, Credentials]:
             return name, Credentials.load(path)
     if name == LOCAL:
         raise Unavailable("no fleet is running; start one with `astraray up`")
-    raise InvalidInput(f"{name!r} is neither a fleet saved in {folders.home() / 'fleets'} nor a credentials file")
+    saved = ", ".join(sorted(path.stem for path in (folders.home() / "fleets").glob("*.json")))
+    hint = f"the saved fleets are {saved}" if saved else "save one with `astraray login URL --name NAME`"
+    raise InvalidInput(
+        f"{name!r} is neither a fleet saved in {folders.home() / 'fleets'} nor a credentials file; {hint}"
+    )

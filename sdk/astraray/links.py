@@ -14,7 +14,8 @@ from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
-from astraray.errors import InvalidInput
+from astraray.errors import InvalidInput, Unauthenticated
+from astraray.grants import Grant
 
 LENGTHS = struct.Struct(">II")
 MAX_HEADER = 4 * 2**20
@@ -103,6 +104,7 @@ class Link(asyncio.Protocol, Generic[M]):
         self._pump: asyncio.Task[None] | None = None
         self._writable = asyncio.Event()
         self._writable.set()
+        self._admitted = contextlib.ExitStack()
 
     def tick(self) -> int:
         """Return for how many ticks in a row no byte has arrived.
@@ -170,6 +172,11 @@ class Link(asyncio.Protocol, Generic[M]):
         self._write_small()
         self.transport.abort()
 
+    def expel(self) -> None:
+        """Hang up on a peer whose credential is no longer good, and drop what it has sent."""
+        self._broken, self._inbox = "its credential was revoked or has expired", _Inbox()
+        self.transport.abort()
+
     def _next_frame(self, max_body: int) -> tuple[M, bytes] | None:
         if not (frame := self._inbox.take_frame(max_body)):
             return None
@@ -219,10 +226,19 @@ class Link(asyncio.Protocol, Generic[M]):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._certificate = transport.get_extra_info("peercert")
+        if self._certificate and (revocations := getattr(transport.get_extra_info("sslcontext"), "revocations", None)):
+            grant = Grant.among(name for _, name in self._certificate.get("subjectAltName", ()))
+            try:
+                self._admitted.enter_context(revocations.admitting(grant, self.expel))
+            except Unauthenticated:
+                self.expel()
+                return
         if self._connected:
             self._connected(self)
 
     def data_received(self, data: bytes) -> None:
+        if self._broken:
+            return
         self._quiet = 0
         self._inbox.chunks.append(data)
         self._inbox.size += len(data)
@@ -237,7 +253,8 @@ class Link(asyncio.Protocol, Generic[M]):
             self.transport.pause_reading()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._broken = (str(error) or type(error).__name__) if error else "the connection was closed"
+        self._broken = self._broken or ((str(error) or type(error).__name__) if error else "the connection was closed")
+        self._admitted.close()
         self._writable.set()
         if self._reader and not self._reader.done():
             self._reader.set_exception(ConnectionError(self._broken))

@@ -6,8 +6,12 @@ Certificates name roles, not hosts: a server is `server.astraray` wherever it ru
 
 import ipaddress
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
+from weakref import WeakSet
+
+from astraray.grants import Revocations
 
 SERVER = "server.astraray"
 GATEWAY = "gateway.astraray"
@@ -30,6 +34,12 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+class Presenter(Protocol):
+    """It shows a certificate in its handshakes. Links that are open already are not touched by a new one."""
+
+    def load_cert_chain(self, certfile: Path, keyfile: Path, /) -> None: ...
+
+
 @dataclass(frozen=True)
 class Identity:
     """The PEM files with which a process proves who it is, and of the CA that it trusts."""
@@ -37,26 +47,39 @@ class Identity:
     ca: Path
     certificate: Path
     key: Path
+    presenters: WeakSet[Presenter] = field(default_factory=WeakSet, compare=False, repr=False)
+
+    def lend(self, presenter: Presenter) -> None:
+        """Give it the certificate now, and again after each renewal."""
+        presenter.load_cert_chain(self.certificate, self.key)
+        self.presenters.add(presenter)
 
     @classmethod
     def at(cls, folder: Path) -> "Identity":
         return cls(folder / "ca.pem", folder / "certificate.pem", folder / "key.pem")
 
 
-def client_context(ca: str, identity: Identity | None = None) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+class Context(ssl.SSLContext):
+    revocations: Revocations | None = None
+    """A link on this context is ended if the other end's certificate is revoked, then or later."""
+
+
+def client_context(ca: str, identity: Identity | None = None, revocations: Revocations | None = None) -> ssl.SSLContext:
+    context = Context(ssl.PROTOCOL_TLS_CLIENT)
+    context.revocations = revocations
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.load_verify_locations(cadata=ca)
     if identity:
-        context.load_cert_chain(identity.certificate, identity.key)
+        identity.lend(context)
     return context
 
 
-def server_context(identity: Identity) -> ssl.SSLContext:
+def server_context(identity: Identity, revocations: Revocations | None = None) -> ssl.SSLContext:
     """A client may show a certificate. One who doesn't must show a token or a ticket in its first frame."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context = Context(ssl.PROTOCOL_TLS_SERVER)
+    context.revocations = revocations
     context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.load_cert_chain(identity.certificate, identity.key)
+    identity.lend(context)
     context.load_verify_locations(identity.ca)
     context.verify_mode = ssl.CERT_OPTIONAL
     return context

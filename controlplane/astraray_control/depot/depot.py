@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,16 @@ from astraray.artifacts.orders import Done, Keep, Order, Throttles, check_thrott
 from astraray.artifacts.peer import identity_of
 from astraray.artifacts.shards import LEASE, ShardStore
 from astraray.channels import Channels
-from astraray.errors import AstraRayError, PermissionDenied
+from astraray.errors import AstraRayError, NotFound, PermissionDenied
 from astraray.links import Link, listen
 from astraray.sizes import format_size
-from astraray_control.access import by_token
+from astraray_control.access import ADMINS, DEPLOYERS, Caller, while_good
 from astraray_control.depot.collection import collect
 from astraray_control.depot.copies import Copies
 from astraray_control.depot.hub import Heard, Hub
 from astraray_control.keys import Keys
 from astraray_control.ledger import Ledger
+from astraray_control.model.apps import Version
 from astraray_control.model.deposits import Deposit, Deposited, DepositExpired
 from astraray_control.model.throttles import Throttle, ThrottleLifted, ThrottleSet
 from astraray_control.presence import Presence
@@ -34,6 +35,23 @@ log = logging.getLogger(__name__)
 _VISITORS: "msgspec.msgpack.Decoder[Any]" = msgspec.msgpack.Decoder(transfer.Question | Order | Heard)
 _GREETING_SECONDS = 15
 _COLLECT_EVERY = 600
+
+
+class _Part(ShardStore):
+    """The store as a token for some apps has it: it may put any shard, and get only those of their artifacts."""
+
+    def __init__(self, whole: ShardStore, artifacts: set[str]) -> None:
+        super().__init__(whole.folder, durable=True)
+        self._whole, self._artifacts = whole, artifacts
+        self._readable = set(artifacts)
+
+    def get(self, name: str) -> bytes:
+        while name not in self._readable and self._artifacts:
+            with contextlib.suppress(NotFound):
+                self._readable.update(self._whole.index(self._artifacts.pop()))
+        if name not in self._readable:
+            raise PermissionDenied("this token may fetch only the artifacts of its own apps")
+        return self._whole.get(name)
 
 
 class Depot:
@@ -46,13 +64,14 @@ class Depot:
         self._uploads: list[float] = []
         """When each of the open uploads began."""
         self.shards = ShardStore(state / "shards", durable=True)
-        context = tls.client_context(keys.fleet.pem.decode(), identity)
+        context = tls.client_context(keys.fleet.pem.decode(), identity, ledger.gate.revocations)
         self.copies = Copies(ledger, presence, transfer.Sources(self.shards, context), peers)
         self._hub = Hub(presence.me.shards, self.shards, context, self._others, self._throttles)
 
     @contextlib.asynccontextmanager
     async def running(self, host: str, port: int) -> AsyncIterator[None]:
-        door = listen(host, port, tls.server_context(self._identity), _VISITORS, self._serve)
+        context = tls.server_context(self._identity, self._ledger.gate.revocations)
+        door = listen(host, port, context, _VISITORS, self._serve)
         async with self._hub.running(), door, asyncio.TaskGroup() as tasks:
             duties = [tasks.create_task(self.copies.repair()), tasks.create_task(self._keep_collecting())]
             yield
@@ -103,26 +122,37 @@ class Depot:
                 case transfer.Hello() if identity_of(link) == tls.SERVER:
                     await transfer.answer(link, self.shards, writer=False)
                 case transfer.Hello(token):
-                    self._admin(token)
-                    self._uploads.append(began := time.time())
-                    try:
-                        await transfer.answer(link, self.shards, writer=True)
-                    finally:
-                        self._uploads.remove(began)
+                    await self._transfer(link, self._admit(token, DEPLOYERS, "send or fetch artifacts"))
                 case Throttles(token, scope, rate):
-                    await self._throttle(self._admin(token), scope, rate)
+                    who = self._admit(token, ADMINS, "see or set throttles")
+                    who.check("")
+                    await self._throttle(who.name, scope, rate)
                     link.send(Done(self._throttles()))
                 case Keep(token, artifact, seconds):
-                    await self._keep(self._admin(token), artifact, seconds)
+                    who = self._admit(token, DEPLOYERS, "keep artifacts")
+                    who.check("")
+                    await self._keep(who.name, artifact, seconds)
                     link.send(Done())
                 case _:
                     await self._hub.serve(link, first)
 
-    def _admin(self, token: str) -> str:
-        caller = by_token(self._ledger.world, token)
-        if caller.role != "admin":
-            raise PermissionDenied("only an admin's token may send or fetch artifacts, or see and set throttles")
-        return caller.name
+    def _admit(self, token: str, roles: Collection[str], wish: str) -> Caller:
+        who = self._ledger.gate.by_token(token)
+        if who.role not in roles:
+            raise PermissionDenied(f"the role {who.role!r} may not {wish}")
+        return who
+
+    async def _transfer(self, link: Link[Any], who: Caller) -> None:
+        shards = self.shards
+        if who.apps:
+            versions = [it for it in self._ledger.world.root[Version].values() if who.sees(it.app)]
+            shards = _Part(shards, {artifact for version in versions for artifact in version.artifacts()})
+        self._uploads.append(began := time.time())
+        try:
+            async with while_good(who, self._ledger.gate.revocations):
+                await transfer.answer(link, shards, writer=True)
+        finally:
+            self._uploads.remove(began)
 
     async def _throttle(self, by: str, scope: str, rate: int) -> None:
         def decide() -> list[Change]:

@@ -12,14 +12,14 @@ from google.protobuf.message import DecodeError
 
 from astraray import tls
 from astraray.channels import Channels, error_of, honour_cancellation
-from astraray.errors import AstraRayError, NotFound, Unavailable
+from astraray.errors import AstraRayError, NotFound, PermissionDenied, Unauthenticated, Unavailable
 from astraray.folders import write_private
 from astraray.links import TICK, Link, dial
 from astraray.manifest import suggest
 from astraray.routing.messages import FROM_AGENT, FromAgent
 from astraray.routing.router import Router
 from astraray_proto import api_pb2_grpc
-from astraray_proto.api_pb2 import AppRoutes, Position, Route, RouterReport, RouteUpdate
+from astraray_proto.api_pb2 import AppRoutes, Callers, Position, Route, RouterReport, RouteUpdate
 
 log = logging.getLogger(__name__)
 SUBSET = 512
@@ -28,7 +28,8 @@ SUBSET = 512
 class Table:
     def __init__(self) -> None:
         self.apps: dict[str, AppRoutes] = {}
-        self.callers: frozenset[str] = frozenset()
+        self.callers: dict[str, tuple[tuple[str, ...], float]] = {}
+        """By a token's hash: the apps that it is limited to, if any, and when it expires, or 0."""
         self.servers: list[str] = []
         self.position = (0, 0)
         self.pools: dict[str, Position] = {}
@@ -38,7 +39,9 @@ class Table:
         if (update.epoch, update.revision) < self.position:
             return None
         self.position = update.epoch, update.revision
-        self.callers, self.servers = frozenset(update.callers), list(update.servers)
+        self.servers = list(update.servers)
+        if update.HasField("callers"):
+            self.callers = {hash: (tuple(it.apps), it.expires) for hash, it in update.callers.tokens.items()}
         changed = set(self.apps if update.whole else update.removed_apps)
         dropped = {app: self.apps.pop(app, AppRoutes()) for app in changed}
         for pool, position in update.pools.items():
@@ -57,12 +60,13 @@ class Table:
     def whole(self) -> RouteUpdate:
         epoch, revision = self.position
         apps = self.apps.values()
+        callers = {hash: Callers.Terms(apps=only, expires=end) for hash, (only, end) in self.callers.items()}
         return RouteUpdate(
             epoch=epoch,
             revision=revision,
             whole=True,
             apps=apps,
-            callers=self.callers,
+            callers=Callers(tokens=callers),
             servers=self.servers,
             pools=self.pools,
         )
@@ -99,6 +103,7 @@ class Routers:
         return self._routers[app]
 
     async def run(self) -> None:
+        """A gateway's raises if the fleet refuses it."""
         async with self._tasks:
             self._tasks.create_task(self._keep_saving())
             untried = len(self._channels.addresses)
@@ -116,6 +121,8 @@ class Routers:
                         self._take(
                             RouteUpdate(epoch=self.table.position[0], revision=self.table.position[1], whole=True)
                         )
+                    if isinstance(error, Unauthenticated | PermissionDenied):
+                        self._shut_out(error)
                     if self._problem:
                         self._problem = error
                     untried = untried - 1 if isinstance(error, Unavailable) else 0
@@ -164,6 +171,17 @@ class Routers:
         # A client should hear that no fleet is running. A gateway may merely have started before its servers.
         self._routers[app].unconfirmed = self._unreachable if self._problem and self._hello.app else ""
         self._routers[app].follow(self.table.apps.get(app))
+
+    def _shut_out(self, error: AstraRayError) -> None:
+        """Our tickets are void too, so requests are told why, not left to wait for a cluster."""
+        if not self._hello.app:
+            raise error
+        self.table, self._problem = Table(), error
+        self._unsaved.clear()
+        with contextlib.suppress(OSError):
+            self._saved.unlink()
+        for router in self._routers.values():
+            router.follow(AppRoutes(closed=str(error)))
 
     def _load(self) -> None:
         with contextlib.suppress(OSError, DecodeError):
