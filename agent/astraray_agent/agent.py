@@ -16,23 +16,27 @@ from astraray.artifacts.messages import Attend
 from astraray.artifacts.node_peer import NodePeer
 from astraray.artifacts.pacing import Pace
 from astraray.certificates import load_public_key
-from astraray.channels import Channels
 from astraray.credentials import Credentials
 from astraray.errors import InvalidInput
 from astraray.joining import Membership
 from astraray.links import join_address, listen, split_address
 from astraray.manifest import Resources
 from astraray.monitor import Monitor
+from astraray.routing.tickets import Tickets
 from astraray.runtimes import this_platform
 from astraray_agent.attendance import Attendance
 from astraray_agent.bandwidth import Bandwidth
 from astraray_agent.cache import Cache
 from astraray_agent.claims import VISITORS, Claims, prune
 from astraray_agent.gpus import Gpus
+from astraray_agent.hardware import Allowance
+from astraray_agent.logs.shipping import Shipper
+from astraray_agent.metrics import agent_figures
 from astraray_agent.processes import sweep
 from astraray_agent.roles import Site, until
 from astraray_agent.state_files import drained_file
 from astraray_agent.supplies import Supplies
+from astraray_agent.warming import keep_warm
 from astraray_proto.api_pb2 import JoinRequest
 from astraray_proto.internal_pb2 import Machine, Report, Wanted
 
@@ -64,6 +68,8 @@ class Settings:
     port: int
     drain_timeout: float
     sharing: Sharing
+    allowance: Allowance
+    warm: bool = False
     monitor: Monitor = field(default_factory=Monitor)
 
 
@@ -76,18 +82,16 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
     member = await Membership.obtain(settings.credentials, state, JoinRequest(node=settings.name, pool=settings.pool))
     address = _own_address(settings.address, member.servers[0].nodes)
 
-    context = tls.client_context(settings.credentials.ca, member.identity)
-    contexts, sharing = Contexts(context, tls.server_context(member.identity)), settings.sharing
+    identity, revocations = member.identity, member.revocations
+    context = tls.client_context(settings.credentials.ca, identity, revocations)
+    contexts, sharing = Contexts(context, tls.server_context(identity, revocations)), settings.sharing
     cache = Cache(folders.cache(), sharing.cache_limit)
     peer = NodePeer(settings.name, cache.store, Pace(sharing.cpu_share * capacity.cpus), contexts)
     peer.tracking.use(server.shards for server in member.servers)
     bandwidth = Bandwidth(peer, sharing.bandwidth, sharing.bandwidth_share)
     supplies = Supplies(peer, cache, bandwidth.tried)
-    channels = Channels.to_servers(
-        (server.nodes for server in member.servers), settings.credentials.ca, identity=member.identity
-    )
-    machine = _describe(settings)
-    attendance = Attendance(channels, machine)
+    channels, machine = member.channels(), _describe(settings)
+    attendance = Attendance(channels, machine, revocations)
 
     def report() -> Report:
         if not attendance.connected:  # the tracker may have restarted with its server
@@ -102,11 +106,22 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(channels.close)
+        shipper = await stack.enter_async_context(Shipper(channels).running())
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         site = Site(
-            settings.name, address, state, supplies, settings.gpus, settings.builder, context, attendance.changed
+            settings.name,
+            address,
+            state,
+            supplies,
+            settings.gpus,
+            settings.builder,
+            context,
+            attendance.changed,
+            allowance=settings.allowance,
+            ship=shipper.ship,
         )
-        claims = Claims(site, peer, load_public_key(member.ticket_key), tasks)
+        claims = Claims(site, peer, Tickets(load_public_key(member.ticket_key), revocations), tasks)
+        settings.monitor.sources.append(lambda: agent_figures(claims, attendance, peer, identity, state))
         settings.monitor.obstacle = lambda: "it is draining" * claims.draining
         door = listen(address, settings.port, contexts.server, VISITORS, claims.receive)
         machine.address = join_address(address, await stack.enter_async_context(door))
@@ -114,9 +129,12 @@ async def serve(settings: Settings, ready: Callable[[], None] = lambda: None) ->
         await stack.enter_async_context(peer.attending(Attend(machine.address, settings.pool, dict(settings.labels))))
         duties = [
             tasks.create_task(attendance.run(report, obey)),
+            tasks.create_task(member.keep_renewing(channels)),
             tasks.create_task(supplies.run()),
             tasks.create_task(bandwidth.run(address, state / "bandwidth.json", context)),
         ]
+        if settings.warm:
+            duties.append(tasks.create_task(keep_warm(channels, supplies)))
         await _await_signals(claims, settings)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(1):

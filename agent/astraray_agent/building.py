@@ -10,13 +10,11 @@ from asyncio.subprocess import PIPE
 from pathlib import Path
 from typing import Any, TypeVar
 
-from cryptography.hazmat.primitives.asymmetric import ec
-
 from astraray import folders
 from astraray.artifacts.shards import MAX_INDEX, SHARD_SIZE, ShardStore
 from astraray.errors import AstraRayError, DeadlineExceeded, InvalidInput, Overloaded, PermissionDenied
 from astraray.links import Link
-from astraray.routing.tickets import BUILDERS, check_ticket
+from astraray.routing.tickets import BUILDERS, Tickets
 from astraray.runtimes import Runtime
 from astraray.runtimes.builders import (
     PULSE,
@@ -43,15 +41,15 @@ M = TypeVar("M")
 MAX_SECONDS = 3600
 
 
-async def receive(link: Link[Any], greeting: Build, site: Site, ticket_key: ec.EllipticCurvePublicKey) -> None:
+async def receive(link: Link[Any], greeting: Build, site: Site, tickets: Tickets) -> None:
     try:
-        check_ticket(ticket_key, greeting.ticket, BUILDERS)
-        if not site.builder:
-            raise PermissionDenied("this node is not a builder; start its agent with --builder")
-        if site.workshop.places.locked():
-            raise Overloaded("too many builds are waiting; try again later")
-        async with site.workshop.places:
-            await _Job(link, site).run()
+        with tickets.admitting(greeting.ticket, BUILDERS, link.abort):
+            if not site.builder:
+                raise PermissionDenied("this node is not a builder; start its agent with --builder")
+            if site.workshop.places.locked():
+                raise Overloaded("too many builds are waiting; try again later")
+            async with site.workshop.places:
+                await _Job(link, site).run()
     except* ConnectionError:
         log.info("a client left before its runtime was built")
     except* (AstraRayError, OSError) as errors:

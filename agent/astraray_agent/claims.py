@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from astraray.artifacts.messages import Meet, Trade
 from astraray.artifacts.peer import Peer
@@ -17,7 +16,7 @@ from astraray.errors import Unauthenticated
 from astraray.links import Link
 from astraray.manifest import HEAD
 from astraray.routing.messages import FromRouter, Open
-from astraray.routing.tickets import check_ticket
+from astraray.routing.tickets import Tickets
 from astraray_agent import building
 from astraray_agent.crew import Enlist, Pulse
 from astraray_agent.head import Head
@@ -34,14 +33,16 @@ _GREETING_SECONDS = 10
 
 
 class Claims:
-    def __init__(self, site: Site, peer: Peer, ticket_key: ec.EllipticCurvePublicKey, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, site: Site, peer: Peer, tickets: Tickets, tasks: asyncio.TaskGroup) -> None:
         self._site = site
         self._peer = peer
-        self._ticket_key = ticket_key
+        self._tickets = tickets
         self._tasks = tasks
         self._wanted: dict[str, Role] = {}
         self._running: dict[Role, asyncio.Task[None]] = {}
         self.draining = False
+        self.reported = Report()
+        """The latest. Making one takes the heads' traffic, so only the heartbeat may."""
 
     @property
     def idle(self) -> bool:
@@ -53,7 +54,8 @@ class Claims:
 
     def report(self) -> Report:
         claims = [role.report() for role in self._wanted.values()]
-        return Report(draining=self.draining, claims=claims, gpu_utilization=self._site.gpus.utilization())
+        self.reported = Report(draining=self.draining, claims=claims, gpu_utilization=self._site.gpus.utilization())
+        return self.reported
 
     def want(self, assignments: Iterable[Assignment]) -> None:
         wanted = {assignment.claim: assignment for assignment in assignments}
@@ -101,7 +103,7 @@ class Claims:
             await self._peer.receive(link, greeting)
             return
         if isinstance(greeting, building.Build):
-            await building.receive(link, greeting, self._site, self._ticket_key)
+            await building.receive(link, greeting, self._site, self._tickets)
             return
         head = self._wanted.get(f"{greeting.cluster}.{HEAD}") if isinstance(greeting, Open | Enlist) else None
         if not isinstance(head, Head) or head.ended:
@@ -110,11 +112,10 @@ class Claims:
             await head.receive_worker(link, greeting)
             return
         try:
-            check_ticket(self._ticket_key, greeting.ticket, head.assignment.app)
+            with self._tickets.admitting(greeting.ticket, head.assignment.app, link.abort):
+                await head.receive_router(link)
         except Unauthenticated as error:
             log.warning("refused a router: %s", error)
-        else:
-            await head.receive_router(link)
 
 
 def prune(ended: list[Path]) -> None:

@@ -38,6 +38,9 @@ class Head(Role):
         report.running, report.queued = admission.running, len(admission.backlog)
         report.weight = meter.capacity * meter.factor
         report.demand = 0 if self.ended else meter.running + report.queued
+        report.ClearField("traffic")
+        if admission.traffic:  # so each report must be sent
+            report.traffic.CopyFrom(admission.traffic.take())
         return report
 
     def stop(self) -> None:
@@ -119,6 +122,7 @@ class Head(Role):
                 await asyncio.sleep(1)  # if Ray's own end caused this, that is the failure to tell
                 raise
             in_a_row = in_a_row + 1 if answered == self._admission.answered else 1
+            node.journal.note(f"the host is restarted: {cause.splitlines()[-1]}")
             self._report.restarts += 1
             self._report.restart_cause = cause
             self.site.changed()
@@ -129,7 +133,7 @@ class Head(Role):
 
     async def _host_once(self, node: RayNode) -> str:
         """Return why the host ended, if a new one in the same place is the remedy."""
-        async with run_host(node, self.folder / "host.log", self._crew.has_vanished) as host:
+        async with run_host(node, self._crew.has_vanished) as host:
             if self._report.phase == ClaimReport.STARTING and not self._has_its_workers():
                 self.say("waiting for its workers")
                 await until(self._has_its_workers)

@@ -25,6 +25,8 @@ class Run(Message, frozen=True):
     request_id: str
     attempt: int
     deadline: float
+    traceparent: str = ""
+    tracestate: str = ""
 
 
 class Cancel(Message, frozen=True):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from pathlib import Path
 from typing import Any
 
 from astraray.errors import ClusterLost, DeployFailed, HostCrashed, Unavailable
@@ -11,7 +10,7 @@ from astraray.links import SILENT_TICKS, TICK, Link
 from astraray.manifest import Manifest
 from astraray.values import MAX_PACKED, keep_buffers
 from astraray_agent.host_messages import FROM_HOST, Beat, Done, FromHost, Load, Loaded, LoadFailed, Raised
-from astraray_agent.processes import ProcessTree, describe_exit, log_tail
+from astraray_agent.processes import ProcessTree, describe_exit
 from astraray_agent.ray_node import RayNode
 from astraray_agent.serving.admission import Admission
 
@@ -21,7 +20,7 @@ _START_SECONDS = 120
 
 
 @contextlib.asynccontextmanager
-async def run_host(node: RayNode, log: Path, has_vanished: Callable[[str], bool]) -> AsyncIterator["Host"]:
+async def run_host(node: RayNode, has_vanished: Callable[[str], bool]) -> AsyncIterator["Host"]:
     keep_buffers()
     connected: asyncio.Future[Link[FromHost]] = asyncio.get_running_loop().create_future()
     path = node.scratch / "host"
@@ -36,20 +35,26 @@ async def run_host(node: RayNode, log: Path, has_vanished: Callable[[str], bool]
             if not (connected.done() or exiting.done()):
                 raise Unavailable(f"the host hung for {_START_SECONDS} s as it started")
             if not connected.done():
-                raise DeployFailed(f"{log_tail(log)}\nthe host {describe_exit(exiting.result())} as it started")
+                raise DeployFailed(f"{node.last_output()}\nthe host {describe_exit(exiting.result())} as it started")
             with contextlib.closing(connected.result()) as link:
-                yield Host(tree, link, log, has_vanished)
+                yield Host(tree, link, node.last_output, has_vanished)
         finally:
             exiting.cancel()
             await tree.stop()
 
 
 class Host:
-    def __init__(self, tree: ProcessTree, link: Link[FromHost], log: Path, has_vanished: Callable[[str], bool]) -> None:
+    def __init__(
+        self,
+        tree: ProcessTree,
+        link: Link[FromHost],
+        last_output: Callable[[], str],
+        has_vanished: Callable[[str], bool],
+    ) -> None:
         self._has_vanished = has_vanished
         self._tree = tree
         self._link = link
-        self._log = log
+        self._last_output = last_output
         self._cpu_when_heard = 0.0
         self._replaced = ""
         self.silent = False
@@ -77,7 +82,7 @@ class Host:
             why = f"was being loaded when its host {await self._exit()}"
         else:
             return
-        raise DeployFailed(f"{log_tail(self._log)}\n{manifest.entrypoint} {why}".lstrip())
+        raise DeployFailed(f"{self._last_output()}\n{manifest.entrypoint} {why}".lstrip())
 
     async def serve(self, admission: Admission, on_change: Callable[[], None]) -> tuple[str, bool]:
         """Run requests until the host is gone. Return why, and whether it died with no request to blame."""
@@ -101,7 +106,7 @@ class Host:
         admission.retire_host("it has died")
         why = f"the app's process {await self._exit()}"
         admission.lose_host(HostCrashed(f"{why} while it ran the request"))
-        return f"{log_tail(self._log)}\n{why}".lstrip(), unprovoked
+        return f"{self._last_output()}\n{why}".lstrip(), unprovoked
 
     def _hear_of(self, alive: list[str]) -> str:
         """Return why this host is of no more use, if it isn't.

@@ -13,7 +13,10 @@ import psutil
 
 import astraray
 from astraray.errors import Unavailable
+from astraray.masking import Mask
 from astraray_agent import inside, ray_gcs, ray_settings, ray_tls
+from astraray_agent.logs.journal import Journal
+from astraray_agent.logs.pipe import Pipe
 from astraray_agent.processes import ProcessTree, describe_exit, log_tail, scratch_folder
 from astraray_agent.ray_settings import RaySpec
 
@@ -25,10 +28,10 @@ _SIGN_OFF_SECONDS = 3
 
 
 @contextlib.asynccontextmanager
-async def run_ray(spec: RaySpec) -> AsyncIterator["RayNode"]:
+async def run_ray(spec: RaySpec, journal: Journal | None = None) -> AsyncIterator["RayNode"]:
     """Enter once the node is registered with its cluster. Leaving ends all its processes, hosts included."""
     with scratch_folder(spec.ledger) as scratch:
-        node = RayNode(spec, scratch)
+        node = RayNode(spec, scratch, journal or Journal(spec.claim, Mask.from_environment(spec.env)))
         try:
             await node._start()
             yield node
@@ -42,17 +45,24 @@ class RayNode:
     id: str
     """Ray's name for this node."""
 
-    def __init__(self, spec: RaySpec, scratch: Path) -> None:
+    def __init__(self, spec: RaySpec, scratch: Path, journal: Journal) -> None:
         self.scratch = scratch
+        self.journal = journal
         self._spec = spec
         self._plan = ray_settings.plan(spec, scratch)
         self._log = spec.folder / "ray.log"
+        self._pipe = Pipe(self._plan.output_pipe, journal)
         self._trees: list[ProcessTree] = []
         self._essential: dict[str, int] = {}
 
     def pids(self) -> list[int]:
         """The launcher's and the host's. All the node's other processes descend from them."""
         return [tree.pid for tree in self._trees]
+
+    def last_output(self) -> str:
+        """The app's last lines, for a failure message."""
+        self._pipe.drain()
+        return self.journal.tail()
 
     async def ended(self) -> str:
         """Wait until the node is of no more use, and say why."""
@@ -84,7 +94,7 @@ class RayNode:
         while len(self._trees) > 1:
             await self._trees[-1].stop()
             self._trees.pop()
-        return await self._run("host", self._spec.folder / "host.log", str(socket), self.address)
+        return await self._run("host", self._plan.output_pipe, str(socket), self.address)
 
     async def _start(self) -> None:
         try:
@@ -106,7 +116,8 @@ class RayNode:
 
     async def _stop(self) -> None:
         # Shielded, so that even a second cancellation leaves no tree running.
-        await asyncio.shield(asyncio.gather(*(tree.stop() for tree in self._trees)))
+        with contextlib.closing(self._pipe):
+            await asyncio.shield(asyncio.gather(*(tree.stop() for tree in self._trees)))
         for spilled in self._plan.ray_folder.glob("session_2*/ray_spilled_objects*"):
             await asyncio.to_thread(shutil.rmtree, spilled, ignore_errors=True)
 

@@ -20,6 +20,7 @@ from astraray.models.layout import unpack_model, unpacked_model
 from astraray.runtimes.activation import activation
 from astraray_agent.gpus import Gpus
 from astraray_agent.hardware import Allowance
+from astraray_agent.logs.journal import Journal
 from astraray_agent.ray_node import RayNode, RaySpec, run_ray
 from astraray_agent.supplies import Supplies
 from astraray_proto.internal_pb2 import Assignment, ClaimReport
@@ -49,6 +50,8 @@ class Site:
     changed: Callable[[], None]
     """Have a report sent now."""
     workshop: Workshop = field(default_factory=Workshop, kw_only=True)
+    ship: Callable[[Journal], None] = field(default=lambda _: None, kw_only=True)
+    """Have a claim's new lines sent to a server."""
     allowance: Allowance = field(default_factory=Allowance, kw_only=True)
 
 
@@ -59,6 +62,7 @@ class Role:
         self.manifest = msgspec.json.decode(assignment.manifest, type=Manifest)
         self._secrets = {name: assignment.secrets.get(name, "") for name in self.manifest.secrets}
         self.mask = Mask(self._secrets)
+        self._journal = Journal(assignment.claim, self.mask, site.ship)
         self.folder = site.state / "claims" / assignment.claim
         self.stopping = asyncio.Event()
         self._report = ClaimReport(claim=assignment.claim)
@@ -93,6 +97,10 @@ class Role:
         finally:
             failure = "" if self.stopping.is_set() else self.mask(failure)
             log.info("%s has ended%s", self.assignment.claim, failure and f": {failure}")
+            if failure:  # an app's own last words are in its output already
+                self._journal.note(
+                    f"{self.assignment.claim} failed: {failure.splitlines()[-1] if app_fault else failure}"
+                )
             self._report.phase, self._report.app_fault = ClaimReport.ENDED, app_fault
             self.say(failure)
 
@@ -140,7 +148,7 @@ class Role:
             env=activated | self.manifest.env | self._secrets | ours | self.site.allowance.variables,
         )
         self.say("starting Ray")
-        async with run_ray(spec) as node, asyncio.TaskGroup() as tasks:
+        async with run_ray(spec, self._journal) as node, asyncio.TaskGroup() as tasks:
             tasks.create_task(self.serve(node))
             raise Unavailable(await node.ended())
 

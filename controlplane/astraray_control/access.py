@@ -171,15 +171,3 @@ async def guarded_server(
     except RuntimeError:
         raise InvalidInput(f"cannot listen on {address}; is the port in use?") from None
     return server
-
-
-def by_token(world: Any, token: str) -> Caller:
-    gate: Any = world.gate
-    return Caller(*gate.by_token(token))
-
-
-def by_certificate(context: Context) -> Caller:
-    identity = next(iter(context.peer_identities() or [b""])).decode()
-    if node := tls.node_named(identity):
-        return Caller(node, "node")
-    return Caller(identity, {tls.SERVER: "server", tls.RELAY: "relay"}.get(identity, "gateway"))

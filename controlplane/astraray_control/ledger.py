@@ -21,6 +21,7 @@ from astraray_control.model.fleet import (
 from astraray_control.model.stores import ORIGIN, POOL_ORIGIN, World
 from astraray_control.store import etcd
 from astraray_control.store.commits import Store
+from astraray_control.store.formats import check_format
 from astraray_control.store.mirror import Mirror
 from astraray_control.store.state import FORMAT, FORMAT_KEY, Change
 
@@ -30,7 +31,6 @@ class Ledger:
         self.etcd = client
         self.world = world = World(pool)
         self.gate = Gate(world)
-        world.gate = self.gate  # type: ignore[attr-defined]
         self.mirror = Mirror(client, [world.root] if pool_client else [world.root, world.pool])
         self.root = Store(client, self.mirror, world.root)
         pool_mirror = Mirror(pool_client, [world.pool], self.mirror) if pool_client else self.mirror
@@ -69,15 +69,14 @@ class Ledger:
         """A `marked` store is the first on its etcd, and so writes the format."""
         kind, id = founding[0].event.entity, founding[0].id
         format = str(FORMAT).encode()
-        found, _ = await store.etcd.get(FORMAT_KEY)
-        if found and found.value != format:
-            written = found.value[:20].decode(errors="replace")
-            raise InvalidInput(f"etcd holds format {written}, and this release reads format {FORMAT}; upgrade AstraRay")
+        if found := (await store.etcd.get(FORMAT_KEY))[0]:
+            check_format(found.value)
         if not (await store.etcd.get(store.state.key(kind, id)))[0]:
             await store.found(founding, by, {FORMAT_KEY: format} if marked else {})
         for key in (FORMAT_KEY, store.state.key(kind, id)):
             if not (record := (await store.etcd.get(key))[0]):
                 raise InvalidInput(f"etcd holds a fleet's keys but no {key}; restore it")
+            store.mirror.marks[record.key] = format if key == FORMAT_KEY else record.value
             await store.mirror.reach(record.mod_revision, timeout=600)
 
 

@@ -21,7 +21,7 @@ from astraray_control.model.nodes import Node
 from astraray_control.news import Newsroom
 from astraray_control.nodes.resource_server import ResourceServer
 from astraray_control.presence import Presence
-from astraray_control.scheduling.capacity import misfit
+from astraray_control.providers.offers import Offers
 from astraray_control.scheduling.scene import Scene
 from astraray_proto import api_pb2 as pb
 from astraray_proto import internal_pb2 as internal
@@ -36,6 +36,7 @@ class Peers(internal_pb2_grpc.PeersServicer):
     ) -> None:
         self._ledger, self._world = ledger, ledger.world
         self._presence, self._news, self._nodes, self._copies, self._peers = presence, news, nodes, copies, peers
+        self.offers = Offers()
 
     async def WatchNews(self, request: internal.WatchNewsRequest, context: Context) -> AsyncIterator[internal.News]:
         async for news in self._news.tell(request):
@@ -70,16 +71,15 @@ class Peers(internal_pb2_grpc.PeersServicer):
 
     async def Fit(self, request: internal.FitRequest, context: Context) -> internal.FitReply:
         vacancies, silent, reply = self._world.vacancies, self._news.silent(), internal.FitReply()
-        ours = sorted({shelf.platform for shelf in vacancies.shelves()} - {request.preferred})
+        platforms = {shelf.platform for shelf in vacancies.shelves()} | self.offers.platforms()
+        ours = sorted(platforms - {request.preferred})
         for shape, manifest in msgspec.json.decode(request.manifest, type=Manifest).variants().items():
             choices = [request.platforms[shape]] if shape in request.platforms else [request.preferred, *ours]
-            problems = {platform: misfit(vacancies, manifest, platform) for platform in choices}
+            problems = {platform: self.offers.misfit(vacancies, manifest, platform) for platform in choices}
             if fitting := [platform for platform, problem in problems.items() if not problem]:
                 reply.platforms[shape] = fitting[0]
             else:
-                present = [
-                    platform for platform in choices if any(it.platform == platform for it in vacancies.shelves())
-                ]
+                present = [platform for platform in choices if platform in platforms]
                 reply.problems[shape] = problems[(present or choices)[0]]
         for node in (vacancies.nodes[name] for name in vacancies.builders if name not in silent):
             if not node.draining:

@@ -73,6 +73,8 @@ class Layout(msgspec.Struct, frozen=True):
         }
         if part.role != "gateway":
             flags[part.role]["metrics"] = f"{HOST}:0"
+        if part.role == "agent":  # whoever starts a local fleet is waiting for its answers
+            flags["agent"]["priority"] = "normal"
         words = [f"--{name}={value}" for name, value in {"state": part.folder, **flags[part.role]}.items()]
         return [sys.executable, "-P", "-m", "astraray_ops", part.role, *words]
 

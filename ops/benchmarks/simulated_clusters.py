@@ -16,9 +16,9 @@ from astraray import values
 from astraray.errors import AppError, AstraRayError, ClusterLost, HostCrashed
 from astraray.links import TICK, Message
 from astraray.manifest import Manifest, parse_manifest
+from astraray.replies import Reply
 from astraray.routing.messages import Open
 from astraray.routing.router import Router
-from astraray.views import Reply
 from astraray_agent.host_messages import Cancel, Done, Raised, Run
 from astraray_agent.serving.admission import Admission
 from astraray_agent.serving.meter import Usage
@@ -219,8 +219,8 @@ class App:
     ) -> Reply:
         """Send a value through the given router, or a random one."""
         id, router = f"request-{next(self._ids)}", router or self.rng.choice(self.routers)
-        reply, content_type, cluster, attempts = await router.call(values.pack(value), id, deadline, priority)
-        return Reply(values.unpack(reply), content_type, id, cluster, attempts)
+        reply = await router.call(values.pack(value), id, deadline, priority)
+        return replace(reply, value=values.unpack(reply.value))
 
     async def stop(self) -> None:
         for cluster in self.clusters.values():

@@ -65,12 +65,17 @@ class CallReply(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     CLUSTER_FIELD_NUMBER: _builtins.int
     ATTEMPTS_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     json: _builtins.str
     content_type: _builtins.str
     request_id: _builtins.str
     cluster: _builtins.str
     attempts: _builtins.int
+    queued: _builtins.float
+    """Seconds until the attempt that answered began to run, and seconds that it ran."""
+    running: _builtins.float
     def __init__(
         self,
         *,
@@ -80,10 +85,12 @@ class CallReply(_message.Message):
         request_id: _builtins.str = ...,
         cluster: _builtins.str = ...,
         attempts: _builtins.int = ...,
+        queued: _builtins.float = ...,
+        running: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "json", b"json", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "cluster", b"cluster", "content_type", b"content_type", "data", b"data", "json", b"json", "request_id", b"request_id", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "cluster", b"cluster", "content_type", b"content_type", "data", b"data", "json", b"json", "queued", b"queued", "request_id", b"request_id", "running", b"running", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["data", "json"]  # noqa: Y015
     _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015

@@ -276,6 +276,26 @@ class Assignment(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class SecretsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CLAIM_FIELD_NUMBER: _builtins.int
     APP_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
@@ -292,6 +312,7 @@ class Assignment(_message.Message):
     MODELS_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
     SPEED_FIELD_NUMBER: _builtins.int
+    SECRETS_FIELD_NUMBER: _builtins.int
     claim: _builtins.str
     app: _builtins.str
     version: _builtins.int
@@ -325,6 +346,10 @@ class Assignment(_message.Message):
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Which of the node's GPUs it holds, or holds a share of, counted from 0."""
 
+    @_builtins.property
+    def secrets(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The values of the manifest's secrets. An agent keeps them in memory only."""
+
     def __init__(
         self,
         *,
@@ -344,10 +369,11 @@ class Assignment(_message.Message):
         models: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         gpus: _abc.Iterable[_builtins.int] | None = ...,
         speed: _builtins.float = ...,
+        secrets: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["head", b"head"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "claim", b"claim", "cluster", b"cluster", "code", b"code", "counts", b"counts", "gpus", b"gpus", "group", b"group", "head", b"head", "manifest", b"manifest", "models", b"models", "runtime", b"runtime", "secret", b"secret", "speed", b"speed", "stop", b"stop", "version", b"version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "claim", b"claim", "cluster", b"cluster", "code", b"code", "counts", b"counts", "gpus", b"gpus", "group", b"group", "head", b"head", "manifest", b"manifest", "models", b"models", "runtime", b"runtime", "secret", b"secret", "secrets", b"secrets", "speed", b"speed", "stop", b"stop", "version", b"version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

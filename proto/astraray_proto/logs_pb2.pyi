@@ -88,6 +88,9 @@ class LogCursor(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     POSITIONS_FIELD_NUMBER: _builtins.int
+    BEGAN_FIELD_NUMBER: _builtins.int
+    began: _builtins.float
+    """When the first page was made. A server that has no position yet gives only what is later."""
     @_builtins.property
     def positions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By server, the number of the next line."""
@@ -96,14 +99,39 @@ class LogCursor(_message.Message):
         self,
         *,
         positions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        began: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["positions", b"positions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["began", b"began", "positions", b"positions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LogCursor: _TypeAlias = LogCursor  # noqa: Y015
+
+@_typing.final
+class OwnLogsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    MAX_BYTES_FIELD_NUMBER: _builtins.int
+    max_bytes: _builtins.int
+    """The page ends with the line that takes it past this."""
+    @_builtins.property
+    def request(self) -> Global___ReadLogsRequest: ...
+    def __init__(
+        self,
+        *,
+        request: Global___ReadLogsRequest | None = ...,
+        max_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_bytes", b"max_bytes", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OwnLogsRequest: _TypeAlias = OwnLogsRequest  # noqa: Y015
 
 @_typing.final
 class LogLine(_message.Message):

@@ -118,7 +118,7 @@ class LogKeepingStub:
                 _registered_method=True)
         self.ReadOwnLogs = channel.unary_unary(
                 '/astraray.v1.LogKeeping/ReadOwnLogs',
-                request_serializer=astraray__proto_dot_logs__pb2.ReadLogsRequest.SerializeToString,
+                request_serializer=astraray__proto_dot_logs__pb2.OwnLogsRequest.SerializeToString,
                 response_deserializer=astraray__proto_dot_logs__pb2.LogPage.FromString,
                 _registered_method=True)
 
@@ -151,7 +151,7 @@ def add_LogKeepingServicer_to_server(servicer, server):
             ),
             'ReadOwnLogs': grpc.unary_unary_rpc_method_handler(
                     servicer.ReadOwnLogs,
-                    request_deserializer=astraray__proto_dot_logs__pb2.ReadLogsRequest.FromString,
+                    request_deserializer=astraray__proto_dot_logs__pb2.OwnLogsRequest.FromString,
                     response_serializer=astraray__proto_dot_logs__pb2.LogPage.SerializeToString,
             ),
     }
@@ -208,7 +208,7 @@ class LogKeeping:
             request,
             target,
             '/astraray.v1.LogKeeping/ReadOwnLogs',
-            astraray__proto_dot_logs__pb2.ReadLogsRequest.SerializeToString,
+            astraray__proto_dot_logs__pb2.OwnLogsRequest.SerializeToString,
             astraray__proto_dot_logs__pb2.LogPage.FromString,
             options,
             channel_credentials,

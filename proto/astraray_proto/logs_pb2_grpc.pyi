@@ -66,7 +66,7 @@ class LogKeepingStub:
     def __new__(cls, channel: _aio.Channel) -> LogKeepingAsyncStub: ...
     WriteLogs: _grpc.UnaryUnaryMultiCallable[_logs_pb2.LogBatch, _logs_pb2.LogReceipt]
     """From an agent, for one of its node's claims."""
-    ReadOwnLogs: _grpc.UnaryUnaryMultiCallable[_logs_pb2.ReadLogsRequest, _logs_pb2.LogPage]
+    ReadOwnLogs: _grpc.UnaryUnaryMultiCallable[_logs_pb2.OwnLogsRequest, _logs_pb2.LogPage]
     """From another server: what this one holds."""
 
 @_typing.type_check_only
@@ -76,7 +76,7 @@ class LogKeepingAsyncStub(LogKeepingStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     WriteLogs: _aio.UnaryUnaryMultiCallable[_logs_pb2.LogBatch, _logs_pb2.LogReceipt]  # type: ignore[assignment]
     """From an agent, for one of its node's claims."""
-    ReadOwnLogs: _aio.UnaryUnaryMultiCallable[_logs_pb2.ReadLogsRequest, _logs_pb2.LogPage]  # type: ignore[assignment]
+    ReadOwnLogs: _aio.UnaryUnaryMultiCallable[_logs_pb2.OwnLogsRequest, _logs_pb2.LogPage]  # type: ignore[assignment]
     """From another server: what this one holds."""
 
 class LogKeepingServicer(metaclass=_abc_1.ABCMeta):
@@ -93,7 +93,7 @@ class LogKeepingServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def ReadOwnLogs(
         self,
-        request: _logs_pb2.ReadLogsRequest,
+        request: _logs_pb2.OwnLogsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_logs_pb2.LogPage, _abc.Awaitable[_logs_pb2.LogPage]]:
         """From another server: what this one holds."""

@@ -29,8 +29,10 @@ from astraray.errors import (
 if TYPE_CHECKING:
     from astraray import aio, infer
     from astraray.blocking import App, Fleet, connect
+    from astraray.logs import LogLine
     from astraray.progress import Step
-    from astraray.views import AppStatus, Event, Node, Reply, Result
+    from astraray.replies import Reply, Result
+    from astraray.views import AppStatus, Event, Node
 
 __all__ = [
     "App",
@@ -45,6 +47,7 @@ __all__ = [
     "HostCrashed",
     "Infeasible",
     "InvalidInput",
+    "LogLine",
     "Node",
     "NotFound",
     "Overloaded",
@@ -67,7 +70,9 @@ __all__ = [
 
 _LAZY = {
     **dict.fromkeys(("App", "Fleet", "connect"), "blocking"),
-    **dict.fromkeys(("AppStatus", "Event", "Node", "Reply", "Result"), "views"),
+    **dict.fromkeys(("AppStatus", "Event", "Node"), "views"),
+    **dict.fromkeys(("Reply", "Result"), "replies"),
+    "LogLine": "logs",
     "Step": "progress",
 }
 

@@ -9,6 +9,8 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from msgspec.structs import replace
+
 from astraray import deploying, folders, logs, secrets, values
 from astraray.artifacts import direct
 from astraray.control import Control
@@ -17,10 +19,12 @@ from astraray.logs import LogLine
 from astraray.manifest import MAX_CLUSTERS, check_name
 from astraray.mapping import map_items
 from astraray.progress import Progress, silent
+from astraray.replies import Reply, Result
 from astraray.routing.router import Router, request_id_from
 from astraray.routing.tables import SUBSET, Routers
 from astraray.secrets import Secret
-from astraray.views import AppStatus, Event, Node, NodeTotal, Reply, Result, Verification, view
+from astraray.tracing import headers
+from astraray.views import AppStatus, Event, Node, NodeTotal, Verification, view
 from astraray_proto import api_pb2 as pb
 
 __all__ = ["App", "Fleet", "connect"]
@@ -230,9 +234,15 @@ class App:
         deadline: float | None = None,
         request_id: str | None = None,
         priority: Priority = "live",
+        traceparent: str = "",
+        tracestate: str = "",
     ) -> Reply:
-        """Like `call`, but also tell the content type, the request's id, its cluster and its attempts."""
-        return await self._send(values.pack(value), deadline, request_id, priority)
+        """Like `call`, but also tell the content type, the request's id, its cluster, its attempts and its times.
+
+        The W3C trace context is by default that of the current OpenTelemetry span, if there is one.
+        """
+        context = headers.parse(traceparent, tracestate) if traceparent else None
+        return await self._send(values.pack(value), deadline, request_id, priority, context)
 
     def submit(
         self,
@@ -259,8 +269,8 @@ class App:
         """
         router = await self._fleet._router(self.name)
 
-        async def send(body: bytes) -> Any:
-            return (await self._send(body, deadline, None, priority)).value
+        async def send(body: bytes) -> Reply:
+            return await self._send(body, deadline, None, priority)
 
         async with contextlib.aclosing(map_items(_items(inputs, keyed), send, lambda: router.chooser.slots)) as results:
             async for result in results:
@@ -327,11 +337,18 @@ class App:
             return await self.status()
         return await deploying.settle(self._control, self.name, accepted.version, timeout, progress)
 
-    async def _send(self, body: bytes, deadline: float | None, request_id: str | None, priority: str) -> Reply:
+    async def _send(
+        self,
+        body: bytes,
+        deadline: float | None,
+        request_id: str | None,
+        priority: str,
+        context: headers.TraceContext | None = None,
+    ) -> Reply:
         id = request_id_from(request_id)
         router = await self._fleet._router(self.name)
-        reply, content_type, cluster, attempts = await router.call(body, id, deadline, priority)
-        return Reply(values.unpack(reply), content_type, id, cluster, attempts)
+        reply = await router.call(body, id, deadline, priority, context or headers.ambient())
+        return replace(reply, value=values.unpack(reply.value))
 
 
 async def _items(inputs: Iterable[Any] | AsyncIterable[Any], keyed: bool) -> AsyncIterator[tuple[Any, Any]]:

@@ -13,8 +13,8 @@ import uvloop
 from astraray import aio
 from astraray.logs import LogLine
 from astraray.progress import Progress, silent
+from astraray.replies import Result
 from astraray.routing.tables import SUBSET
-from astraray.views import Result
 
 T = TypeVar("T")
 P = ParamSpec("P")

@@ -27,6 +27,9 @@ class Request:
     attempt: int = 1
     deadline: float = math.inf
     """When this attempt will be cancelled, on the clock of `time.time()`."""
+    traceparent: str = ""
+    """With `tracestate`, the W3C trace context under which the app's own spans belong. Empty if there is no trace."""
+    tracestate: str = ""
     stop: threading.Event = field(default_factory=threading.Event, repr=False, compare=False)
 
     @property
@@ -43,12 +46,12 @@ class Response:
     content_type: str = "application/octet-stream"
 
 
-current: ContextVar[Callable[[], Request]] = ContextVar("astraray.request")
+current: ContextVar[Callable[[], Request] | None] = ContextVar("astraray.request")
 """A function, so that a call that never asks does not pay for making one."""
 
 
 def request() -> Request:
-    """Return the request that the entry point is serving. Under plain `python`, that is one that never ends."""
+    """Return the request that this code is serving. Under plain `python`, that is one that never ends."""
     return serving() if (serving := current.get(None)) else Request(uuid.uuid4().hex)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 _BY_CODE: dict[str, type[AstraRayError]] = {}
+_STORY = ("cluster", "attempts", "queued", "running")
 
 
 class AstraRayError(Exception):
@@ -16,6 +17,11 @@ class AstraRayError(Exception):
     grpc_status: ClassVar[str] = "INTERNAL"
     retryable: ClassVar[bool] = False
     details: ClassVar[tuple[str, ...]] = ()
+    # As in a `Reply`, if the request reached a cluster.
+    cluster = ""
+    attempts = 0
+    queued = 0.0
+    running = 0.0
 
     def __init__(self, message: str, *, request_id: str = "") -> None:
         super().__init__(message)
@@ -26,14 +32,24 @@ class AstraRayError(Exception):
         _BY_CODE.setdefault(cls.code, cls)
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("code", "message", "request_id", "retryable", "fault", *self.details)
+        names = (
+            "code",
+            "message",
+            "request_id",
+            "retryable",
+            "fault",
+            *self.details,
+            *(_STORY if self.attempts else ()),
+        )
         return {name: getattr(self, name) for name in names}
 
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> AstraRayError:
         kind = _BY_CODE.get(fields["code"], AstraRayError)
         known = {name: fields[name] for name in ("request_id", *kind.details) if name in fields}
-        return kind(fields["message"], **known)
+        error = kind(fields["message"], **known)
+        vars(error).update((name, fields[name]) for name in _STORY if name in fields)
+        return error
 
 
 class InvalidInput(AstraRayError):

@@ -1,7 +1,8 @@
-"""Reading an app's output."""
+"""Reading an app's output, and what a line of it may hold."""
 
 import asyncio
 import math
+import re
 import time
 from collections.abc import AsyncGenerator
 
@@ -13,6 +14,10 @@ from astraray_proto import logs_pb2 as pb
 from astraray_proto.logs_pb2_grpc import LogsStub
 
 DEFAULT_TAIL, MAX_TAIL = 100, 10_000
+MAX_LINE = 8192
+"""Characters."""
+_STYLE = re.compile(r"\x1b\[[0-9;:?]{0,64}[A-Za-z]")
+_STEERING = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _POLL_SECONDS = 0.5
 _SERVERS_PER_POLL = 20
 
@@ -30,6 +35,18 @@ class LogLine(Struct, frozen=True):
     request_id: str = ""
     text: str = ""
     dropped: int = 0
+
+
+def without_styles(text: str) -> str:
+    """Take out a terminal's colours and cursor movements."""
+    return _STYLE.sub("", text) if "\x1b" in text else text
+
+
+def harmless(text: str, limit: int = MAX_LINE) -> str:
+    """Spell out whatever could steer a terminal or pass for another line, and cut the text to the limit."""
+    if not text.isprintable():
+        text = _STEERING.sub(lambda found: ascii(found[0])[1:-1], text[: limit + 1])
+    return text if len(text) <= limit else f"{text[: limit - 6]} [cut]"
 
 
 def query(

@@ -8,11 +8,11 @@ from typing import Any
 from astraray import values
 from astraray.errors import AstraRayError, NotFound, Overloaded, Unauthenticated
 from astraray.links import TICK
-from astraray.views import Result
+from astraray.replies import Reply, Result, story_of
 
 MAX_IN_FLIGHT = 20_000
 MAX_BYTES_IN_FLIGHT = 256 * 2**20
-Send = Callable[[bytes], Awaitable[Any]]
+Send = Callable[[bytes], Awaitable[Reply]]
 
 
 async def map_items(
@@ -73,10 +73,11 @@ async def map_items(
 async def _persist(key: Any, body: bytes, send: Send) -> Result:
     while True:
         try:
-            return Result(key, await send(body))
+            reply = await send(body)
+            return Result(key, reply.value, **story_of(reply))
         except Overloaded as refusal:
             await asyncio.sleep(refusal.retry_after * random.uniform(0.5, 1.5))
         except (NotFound, Unauthenticated):  # the rest would only fail the same way
             raise
         except AstraRayError as error:
-            return Result(key, error=error)
+            return Result(key, error=error, **story_of(error))

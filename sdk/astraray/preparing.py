@@ -13,6 +13,7 @@ from astraray.artifacts.shards import ShardStore
 from astraray.context import MODELS_VARIABLE
 from astraray.errors import InvalidInput
 from astraray.manifest import FILE, Manifest, parse_manifest, read_manifest
+from astraray.masking import SECRETS_VARIABLE
 from astraray.models import PackedModel
 from astraray.models.addresses import Address
 from astraray.models.fetching import open_source, pack_model
@@ -160,6 +161,7 @@ class Preparation:
         prefix = unpack_runtime(runtime.artifact, self._store, self._cache)
         names = {"APP": variant.name, "VERSION": "0", "CLUSTER": "check", "NODE": "check"}
         env = activation(prefix) | variant.env | {f"ASTRARAY_{name}": value for name, value in names.items()}
+        env[SECRETS_VARIABLE] = ",".join(variant.secrets)
         # A model is unpacked here only if the import asks for it.
         while wanted := self._import(bundle, variant, prefix, env):
             if not self._store.holds(bundle.models[wanted].artifact):

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 
 from astraray_proto.trends_pb2 import Traffic
 
@@ -37,10 +38,15 @@ class Tally:
         self.failed = 0
         return traffic
 
+    def times(self) -> Iterator[tuple[float, int]]:
+        """Seconds, within 5 %, each with how many answers took that long. The shortest come first."""
+        for bucket, count in sorted(self.answered.items()):
+            yield _SHORTEST * math.pow(2, (bucket + 0.5) / _PER_DOUBLING), count
+
     def percentile(self, share: float) -> float:
-        """In seconds, within 5 %. Zero if nothing was answered."""
+        """In seconds. Zero if nothing was answered."""
         left = share * sum(self.answered.values())
-        for bucket in sorted(self.answered):
-            if (left := left - self.answered[bucket]) <= 0:
-                return _SHORTEST * math.pow(2, (bucket + 0.5) / _PER_DOUBLING)
+        for seconds, count in self.times():
+            if (left := left - count) <= 0:
+                return seconds
         return 0

@@ -1,33 +1,13 @@
 """What the SDK returns. `api.proto` describes each field of the fleet's views."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from msgspec import Struct
 
-from astraray.errors import AstraRayError
-
 V = TypeVar("V")
-
-
-class Reply(Struct, frozen=True):
-    """A value, with how it came about."""
-
-    value: Any
-    content_type: str
-    request_id: str
-    cluster: str
-    attempts: int
-
-
-class Result(Struct, frozen=True):
-    """One item of a `map`: a value, or else an error."""
-
-    key: Any
-    value: Any = None
-    error: AstraRayError | None = None
 
 
 class Member(Struct, frozen=True):

@@ -87,8 +87,7 @@ async def test_ray_listens_on_loopback_only_and_leaves_nothing_but_logs(tmp_path
         assert len(listening) >= 5
         assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
         assert (node.scratch / "token").stat().st_mode & 0o777 == 0o600
-        logs = spec.folder / "ray/session_latest/logs"
-        await until(lambda: any("printed by a task" in log.read_text() for log in logs.glob("worker-*.out")))
+        await until(lambda: "printed by a task" in node.last_output())
     assert not any(map(is_running, processes))
     assert not node.scratch.exists()
     assert not list(spec.ledger.iterdir())

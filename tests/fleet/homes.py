@@ -229,6 +229,7 @@ class Daemons(Home):
 
     def agent(self, name, *flags, **options):
         usual = ["--name", name, "--address", "127.0.0.1", "--cpus", 4, "--memory", "8GiB", "--gpus", 0]
+        usual += ["--priority", "normal"]  # or the other tests on this machine would starve its apps
         return self.daemon("agent", name, "--credentials", self.folder / "node.json", *usual, *flags, **options)
 
     def start_gateway(self, name="gateway", *flags):

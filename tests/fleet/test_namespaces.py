@@ -54,6 +54,7 @@ def start_agent(fleet, machine, machines):
         folder.mkdir(exist_ok=True)
     program = [*machine.enter, "unshare", "--mount", "sh", "-ec", HIDE, "sh", " ".join(map(str, hidden)), *ASTRARAY]
     flags = ["--credentials", fleet.folder / "node.json", "--name", machine.name, "--cpus", 1, "--gpus", 0]
+    flags += ["--priority", "normal"]
     env = {"ASTRARAY_CACHE": str(disk / "cache"), "TMPDIR": "/var/tmp"}
     return fleet.daemon("agent", machine.name, *flags, program=program, env=env)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from astraray_agent.inside import feasibility, ray_internals, work
+from astraray_agent.inside import feasibility, heritage, ray_internals, work
 from astraray_agent.inside.plan import Plan
 
 
@@ -23,6 +23,7 @@ def adopt(plan: Plan) -> None:
         before_group=lambda bundles, strategy: feasibility.check_group(bundles, strategy, plan.shapes),
         submitted=work.note_submission,
     )
+    ray_internals.carry(heritage.bequeath, heritage.inherit)
     sys.path.insert(0, plan.code)
 
 

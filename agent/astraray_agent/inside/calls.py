@@ -9,7 +9,7 @@ from typing import Any
 
 from astraray import context, values
 from astraray.errors import InvalidInput
-from astraray_agent.inside import failures, ray_internals, remote_entries, work
+from astraray_agent.inside import failures, printing, ray_internals, remote_entries, work
 
 FORCE_AFTER_SECONDS = 5
 
@@ -30,7 +30,9 @@ class Call:
     def request(self) -> context.Request:
         """Made on first use. If two threads race to that, both get the first."""
         if not self._requests:
-            self._requests.append(context.Request(self._run["request_id"], self._run["attempt"], self._run["deadline"]))
+            run = self._run
+            trace = run.get("traceparent", ""), run.get("tracestate", "")
+            self._requests.append(context.Request(run["request_id"], run["attempt"], run["deadline"], *trace))
         return self._requests[0]
 
     @property
@@ -48,10 +50,14 @@ class Call:
             raise failures.Verdict(error.to_dict()) from None
 
     def done(self, body: bytes, content_type: str) -> Answer:
+        printing.end_lines()
         return {"t": "Done", "call": self.number, "content_type": content_type}, body
 
     def raised(self, error: BaseException) -> Answer:
         verdict = failures.judge(error)
+        printing.end_lines()
+        why = verdict.error.get("traceback") or verdict.error["message"]
+        printing.note("the request was cancelled" if self.cancelled else f"the request failed: {why}")
         return {"t": "Raised", "call": self.number, "error": verdict.error, "stale": verdict.stale}, b""
 
     def cancel(self) -> None:

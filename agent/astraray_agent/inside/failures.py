@@ -10,10 +10,12 @@ import ray
 from ray import exceptions
 
 from astraray.errors import AppError, AstraRayError, ClusterLost, HostCrashed, Infeasible
+from astraray.masking import Mask
 
 MAX_MESSAGE = 2**14
 MAX_TRACEBACK = 2**16
 
+_MASK = Mask.from_environment()
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _FRAME = re.compile(r'^  File "([^"\n]*)", line .*\n(?:    .*\n)*', re.MULTILINE)
 _LAST_EXCEPTION = re.compile(r"^([A-Za-z_][\w.<>]*)(?:: (.*))?", re.MULTILINE | re.DOTALL)
@@ -111,6 +113,7 @@ def _text(error: BaseException) -> str:
 
 
 def _tidy(text: str, limit: int) -> str:
+    text = _MASK(_COLOUR.sub("", text))
     if len(text) > limit:
         text = f"{text[: limit // 2]}\n[{len(text) - limit:,} characters left out]\n{text[-limit // 2 :]}"
-    return _COLOUR.sub("", text).encode(errors="backslashreplace").decode()
+    return text.encode(errors="backslashreplace").decode()

@@ -18,7 +18,7 @@ import ray
 
 from astraray.errors import ClusterLost
 from astraray.values import keep_buffers
-from astraray_agent.inside import entries, failures, ray_internals
+from astraray_agent.inside import entries, failures, printing, ray_internals
 from astraray_agent.inside.adoption import adopt
 from astraray_agent.inside.calls import Answer, Call
 from astraray_agent.inside.plan import Plan
@@ -103,4 +103,6 @@ def main() -> None:
     _, socket_path, address = sys.argv
     del sys.argv[1:]  # a script may parse its arguments as it is imported
     keep_buffers()
-    exit_after(lambda: Host(Wire(socket_path)).run(Plan.read(), address))
+    plan = Plan.read()
+    printing.capture(plan.output_pipe, "host")
+    exit_after(lambda: Host(Wire(socket_path)).run(plan, address))

@@ -41,6 +41,11 @@ class Plan:
         return Path(self.scratch, "ended")
 
     @property
+    def output_pipe(self) -> Path:
+        """To the agent: all that the app prints."""
+        return Path(self.scratch, "output")
+
+    @property
     def grace_file(self) -> Path:
         """From the agent, before SIGTERM: for how many seconds running tasks may go on."""
         return Path(self.scratch, "grace")

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import shlex
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import ray
+from ray._common import signature
 from ray._private import services, worker
 from ray._private.node import Node
 from ray._private.parameter import RayParams
@@ -24,6 +27,8 @@ RemoteFunction = ray.remote_function.RemoteFunction
 
 _PREEMPTION = 2  # the reason for a drain that a busy node may not refuse
 _NAMESPACE = b"astraray"
+_NOTE = b"__ASTRARAY__"
+_WORKER_START = Path(__file__).with_name("worker_start.py")
 _IDLER = '/bin/sh -c "exec sleep 2147483647"'
 
 
@@ -89,6 +94,13 @@ class LeanNode:
         if kind == "raylet":
             self._runtime_env_agent = shlex.split(flags["--runtime_env_agent_command"])
             changes = {"--dashboard_agent_command": _IDLER, "--runtime_env_agent_command": _IDLER}
+            before_script = r"(?=\S*default_worker\.py)(?<= )"
+            changes["--python_worker_command"] = re.sub(
+                before_script,
+                lambda _: f"{shlex.quote(str(_WORKER_START))} ",
+                flags["--python_worker_command"],
+                count=1,
+            )
             if self._is_head:  # many apps never run a task
                 changes["--num_prestart_python_workers"] = "0"
             command = [flag for flag in command if flag.partition("=")[0] not in changes]
@@ -152,7 +164,7 @@ def intercept(
     @functools.wraps(submit_task)
     def on_task(self: Any, *args: Any, **options: Any) -> Any:
         before_task(self._function_name, options)
-        submitted(result := submit_task(self, *args, **options))
+        submitted(result := submit_task(self, *args, **_with_arguments(options)))
         return result
 
     @functools.wraps(create_actor)
@@ -162,7 +174,7 @@ def intercept(
 
     @functools.wraps(call_actor)
     def on_actor_call(*args: Any, **options: Any) -> Any:
-        submitted(result := call_actor(*args, **options))
+        submitted(result := call_actor(*args, **_with_arguments(options)))
         return result
 
     def on_group(bundles: Any, strategy: str | None = "PACK", *args: Any, **options: Any) -> Any:
@@ -172,6 +184,39 @@ def intercept(
 
     function_class._remote, actor_class._remote = on_task, on_actor
     handle_class._actor_method_call, groups.validate_placement_group = on_actor_call, on_group
+
+
+class _Always(dict[str, Any]):
+    def __bool__(self) -> bool:
+        return True
+
+
+def _with_arguments(options: dict[str, Any]) -> dict[str, Any]:
+    """Ray would skip the arguments of a function that takes none, and with them `carry`'s note."""
+    return {**options, "kwargs": _Always()} if "kwargs" in options and not options["kwargs"] else options
+
+
+def carry(write: Callable[[], bytes], read: Callable[[bytes], None]) -> None:
+    """Have each task that this process submits take a note along, and read the note of each task that it runs.
+
+    Ray sends arguments as a flat list of names and values, and each entry costs. So where the first name is only the
+    placeholder of a positional argument, the note stands in for it.
+    """
+    flatten, recover = signature.flatten_args, signature.recover_args
+
+    def flatten_with_note(*args: Any, **options: Any) -> list[Any]:
+        flat: list[Any] = flatten(*args, **options)
+        if flat and flat[0] is signature.DUMMY_TYPE:
+            return [_NOTE + b"*" + write(), *flat[1:]]
+        return [_NOTE + b"-" + write(), b"", *flat]
+
+    def recover_with_note(flat: list[Any]) -> Any:
+        if not (flat and isinstance(flat[0], bytes) and flat[0].startswith(_NOTE)):
+            return recover(flat)
+        read(flat[0][len(_NOTE) + 1 :])
+        return recover([signature.DUMMY_TYPE, *flat[1:]] if flat[0].startswith(_NOTE + b"*") else flat[2:])
+
+    signature.flatten_args, signature.recover_args = flatten_with_note, recover_with_note
 
 
 def undecorate(remote: Any) -> tuple[Any, dict[str, Any]]:

@@ -29,12 +29,14 @@ class Ticket(NamedTuple):
     id: str
     attempt: int
     deadline: float
+    traceparent: str
+    tracestate: str
     flag: str
 
     @staticmethod
     def current() -> Ticket:
-        request = context.request()
-        return Ticket(request.id, request.attempt, request.deadline, stop_flag(request))
+        it = context.request()
+        return Ticket(it.id, it.attempt, it.deadline, it.traceparent, it.tracestate, stop_flag(it))
 
 
 def stop_flag(request: context.Request) -> str:
@@ -74,7 +76,7 @@ class Outcome:
 @contextlib.contextmanager
 def serving(ticket: Ticket) -> Iterator[Outcome]:
     outcome, started = Outcome(), work.Work()
-    request = context.Request(ticket.id, ticket.attempt, ticket.deadline, RemoteStop(ticket.flag))
+    request = context.Request(*ticket[:-1], RemoteStop(ticket.flag))
     request_token, work_token = context.current.set(lambda: request), work.current.set(started)
     try:
         yield outcome

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from astraray.errors import AppError, AstraRayError, ClusterLost, HostCrashed, Timeout
 from astraray.manifest import Manifest
 from astraray.routing.messages import Answer, Call, Doubt, Failed, FromRouter, Refused, Status, Withdraw
+from astraray.traffic import Tally
 from astraray_agent import host_messages
 from astraray_agent.serving import batches
 from astraray_agent.serving.backlog import Backlog, Job, Peer, Run
@@ -50,6 +51,7 @@ class Admission:
         self.stale = ""
         """Why the host must be replaced, as soon as it is `idle`."""
         self.answered = 0
+        self.traffic = Tally()
 
     @property
     def is_open(self) -> bool:
@@ -135,6 +137,10 @@ class Admission:
         if job.open:
             self._close(job)
             job.router.send(message, body)
+            if isinstance(message, Answer):
+                self.traffic.note(self._loop.time() - job.arrived)
+            elif isinstance(message, Failed):
+                self.traffic.failed += 1
 
     # To and from the host
 
@@ -165,7 +171,8 @@ class Admission:
             job.run, expires = run, max(expires, job.expires)
         seconds = min(self._manifest.timeout, expires - now)
         body = batches.join([job.body for job in jobs]) if self._manifest.batch else jobs[0].body
-        self._host.send(host_messages.Run(run.number, first.request_id, first.attempt, time.time() + seconds), body)
+        about = first.request_id, first.attempt, time.time() + seconds, first.traceparent, first.tracestate
+        self._host.send(host_messages.Run(run.number, *about), body)
         if self._health == "doubtful":
             self._doubt(run)
 
@@ -182,11 +189,12 @@ class Admission:
             except AppError as error:
                 self._on_error(run, error.to_dict())
             else:
+                took = self._loop.time() - run.started
                 for at, job in enumerate(run.jobs):
-                    self._answer(job, Answer(job.call.call, message.content_type), bodies[at])
+                    self._answer(job, Answer(job.call.call, message.content_type, took), bodies[at])
                 self.answered += 1
                 if not run.cancelled:
-                    self.meter.note(self._loop.time() - run.started, ok=True)
+                    self.meter.note(took, ok=True)
         self._start()
 
     def _on_error(self, run: Run, error: dict[str, Any]) -> None:
@@ -208,7 +216,7 @@ class Admission:
             if self.meter.failing and not was_failing:  # within a tick it could fail hundreds more
                 self._announce()
         for job in run.jobs:
-            self._answer(job, Failed(job.call.call, error, shared))
+            self._answer(job, Failed(job.call.call, error, shared, self._loop.time() - run.started))
 
     # From the head
 

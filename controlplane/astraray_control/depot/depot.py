@@ -66,13 +66,13 @@ class Depot:
         self.shards = ShardStore(state / "shards", durable=True)
         context = tls.client_context(keys.fleet.pem.decode(), identity, ledger.gate.revocations)
         self.copies = Copies(ledger, presence, transfer.Sources(self.shards, context), peers)
-        self._hub = Hub(presence.me.shards, self.shards, context, self._others, self._throttles)
+        self.hub = Hub(presence.me.shards, self.shards, context, self._others, self._throttles)
 
     @contextlib.asynccontextmanager
     async def running(self, host: str, port: int) -> AsyncIterator[None]:
         context = tls.server_context(self._identity, self._ledger.gate.revocations)
         door = listen(host, port, context, _VISITORS, self._serve)
-        async with self._hub.running(), door, asyncio.TaskGroup() as tasks:
+        async with self.hub.running(), door, asyncio.TaskGroup() as tasks:
             duties = [tasks.create_task(self.copies.repair()), tasks.create_task(self._keep_collecting())]
             yield
             for duty in duties:
@@ -91,7 +91,7 @@ class Depot:
 
             await self._ledger.root.execute(expire, self._presence.me.name)
         kept = self.copies.kept()
-        self._hub.tracker.forget_idle(kept)
+        self.hub.tracker.forget_idle(kept)
         if freed := await asyncio.to_thread(collect, self.shards, kept, min([now, *self._uploads])):
             log.info("collected %s of artifacts that nothing names", format_size(freed))
 
@@ -134,7 +134,7 @@ class Depot:
                     await self._keep(who.name, artifact, seconds)
                     link.send(Done())
                 case _:
-                    await self._hub.serve(link, first)
+                    await self.hub.serve(link, first)
 
     def _admit(self, token: str, roles: Collection[str], wish: str) -> Caller:
         who = self._ledger.gate.by_token(token)

@@ -10,8 +10,11 @@ from msgspec import Struct
 from astraray import values
 from astraray.credentials import token_hash
 from astraray.errors import AppError, AstraRayError, InvalidInput, Overloaded, Unauthenticated, Unavailable
+from astraray.replies import Reply
 from astraray.routing.heads import Request
 from astraray.routing.tables import Routers
+from astraray.tracing.headers import TraceContext
+from astraray_control.access import Caller
 from astraray_control.gateway.metrics import Metrics
 
 MAX_BYTES_HELD = 2 * 2**30
@@ -24,14 +27,13 @@ class Outcome(Struct, frozen=True):
     body: bytes
     is_json: bool
     content_type: str
-    cluster: str
-    attempts: int
+    story: Reply
 
 
 class Calls:
     def __init__(self, routers: Routers) -> None:
         self.routers = routers
-        self.metrics = Metrics()
+        self.metrics = Metrics(lambda: routers.table.apps)
         self.bytes_held = 0
         self.leaving = False
 
@@ -39,12 +41,16 @@ class Calls:
     def ready(self) -> bool:
         return bool(self.routers.table.callers) and not self.leaving
 
-    def authenticate(self, token: str) -> None:
+    def authenticate(self, token: str) -> Caller:
         """Only a token's hash is remembered, never the verdict, so a revoked token stops working at once."""
         if not (callers := self.routers.table.callers):
             raise Unavailable("this gateway has not reached a server yet")
-        if _token_hash(token) not in callers:
-            raise Unauthenticated("the fleet does not know this token")
+        if not (terms := callers.get(_token_hash(token))):
+            raise Unauthenticated("the fleet does not know this token; it may have expired or been revoked")
+        apps, expires = terms
+        if expires and expires <= time.time():
+            raise Unauthenticated("this token has expired")
+        return Caller("", "caller", apps)
 
 
 class Call:
@@ -70,12 +76,14 @@ class Call:
             self._calls.bytes_held += more
             self._size = size
 
-    def begin(self, value: Any, request_id: str, deadline: float | None, priority: str) -> asyncio.Future[Any]:
+    def begin(
+        self, value: Any, request_id: str, deadline: float | None, priority: str, trace: TraceContext | None
+    ) -> asyncio.Future[Any]:
         """Return a future that is done once there is an `outcome`."""
         self._router = self._calls.routers.router(self._app)
         self._code, self._began = "cancelled", time.monotonic()
         try:
-            self._request = self._router.begin(values.pack(value), request_id, deadline, priority)
+            self._request = self._router.begin(values.pack(value), request_id, deadline, priority, trace)
         except AstraRayError as error:
             self._code = error.code
             raise
@@ -84,13 +92,13 @@ class Call:
     def outcome(self) -> Outcome:
         assert self._request
         try:
-            reply, content_type, cluster, attempts = self._request.result.result()
-            outcome = Outcome(*_rendered(reply, content_type), cluster, attempts)
+            reply = self._request.result.result()
+            outcome = Outcome(*_rendered(reply.value, reply.content_type), reply)
         except AstraRayError as error:
             self._code = error.code
             raise
         self._code = ""
-        self._calls.metrics.answered(self._app, time.monotonic() - self._began, attempts)
+        self._calls.metrics.answered(self._app, time.monotonic() - self._began, reply.attempts)
         return outcome
 
     def end(self) -> None:

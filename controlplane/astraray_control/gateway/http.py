@@ -11,9 +11,10 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from astraray import values
 from astraray.errors import InvalidInput, NotFound, Unavailable
 from astraray.routing.router import request_id_from
+from astraray.tracing.headers import parse as parse_trace
 from astraray_control.access import bearer
 from astraray_control.gateway.calls import Call, Calls
-from astraray_control.gateway.http_messages import Reply, Request, WrongMethod, too_large
+from astraray_control.gateway.http_messages import Reply, Request, WrongMethod, story_headers, too_large
 from astraray_control.gateway.http_server import Handling, Respond
 
 _PATH = re.compile(r"(?:https?://[^/?#]*)?(/v1/apps/([^/?#]+)/call(?![^?#])|[^?#]*)")
@@ -32,7 +33,7 @@ class Routes:
             return self._page(path)
         if request.method != b"POST":
             raise WrongMethod(f"call an app with POST, not {request.method.decode()}")
-        self._calls.authenticate(bearer(request.header(b"authorization")))
+        self._calls.authenticate(bearer(request.header(b"authorization"))).check(app)
         return _Calling(self._calls, app, request)
 
     def _page(self, path: str) -> Reply:
@@ -66,7 +67,9 @@ class _Calling:
         self._hold(len(body))
         value = values.from_json(body) if self._is_json else body
         priority = request.header(b"x-astraray-priority").lower() or "live"
-        self._call.begin(value, request.id, self._deadline, priority).add_done_callback(self._answer)
+        traced = b"traceparent" in request.headers
+        trace = parse_trace(request.header(b"traceparent"), request.header(b"tracestate")) if traced else None
+        self._call.begin(value, request.id, self._deadline, priority, trace).add_done_callback(self._answer)
         self._respond = respond
 
     def end(self) -> None:
@@ -86,10 +89,7 @@ class _Calling:
         except Exception as error:
             self._respond(error)
             return
-        headers = (
-            f"Content-Type: {outcome.content_type}\r\nX-Request-Id: {self._request.id}\r\n"
-            f"X-AstraRay-Cluster: {outcome.cluster}\r\nX-AstraRay-Attempts: {outcome.attempts}\r\n"
-        )
+        headers = f"Content-Type: {outcome.content_type}\r\n{story_headers(outcome.story)}"
         self._respond(Reply(200, headers, outcome.body))
 
 

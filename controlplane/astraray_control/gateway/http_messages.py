@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from astraray import values
 from astraray.errors import AstraRayError, InvalidInput, Overloaded, TooLarge, Unauthenticated
+from astraray.replies import Story
 
 MAX_HEAD = 2**16
 STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
@@ -40,8 +41,17 @@ class Reply(Struct, frozen=True):
     body: bytes
 
 
+def story_headers(it: Story) -> str:
+    if not it.attempts:
+        return f"X-Request-Id: {it.request_id}\r\n"
+    return (
+        f"X-Request-Id: {it.request_id}\r\nX-AstraRay-Cluster: {it.cluster}\r\nX-AstraRay-Attempts: {it.attempts}\r\n"
+        f"Server-Timing: queued;dur={it.queued * 1e3:.1f}, running;dur={it.running * 1e3:.1f}\r\n"
+    )
+
+
 def refusal(error: AstraRayError) -> Reply:
-    headers = f"Content-Type: application/json; charset=utf-8\r\nX-Request-Id: {error.request_id}\r\n"
+    headers = f"Content-Type: application/json; charset=utf-8\r\n{story_headers(error)}"
     if isinstance(error, Overloaded):
         headers += f"Retry-After: {math.ceil(error.retry_after)}\r\n"
     if isinstance(error, Unauthenticated):

@@ -50,6 +50,7 @@ class OwnCertificate:
     def __init__(self, certificate: Path, key: Path, folder: Path) -> None:
         self._files = certificate, key
         self._pair = b"", b""
+        self._texts: list[bytes] = []
         self.identity = tls.Identity.at(folder)
         self._take(checked_pair(certificate, key))
 
@@ -73,8 +74,6 @@ class OwnCertificate:
             return None
         self._texts = texts
         return checked_pair(*self._files)
-
-    _texts: list[bytes] | None = None
 
     def _take(self, pair: tuple[bytes, bytes]) -> None:
         trial = self.identity.ca.with_name("trial.pem")

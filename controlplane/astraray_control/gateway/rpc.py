@@ -4,7 +4,9 @@ import asyncio
 
 from astraray import values
 from astraray.errors import AstraRayError
+from astraray.replies import story_of
 from astraray.routing.router import request_id_from
+from astraray.tracing import headers
 from astraray_control.access import Caller, Context, Guard, bearer_of
 from astraray_control.gateway.calls import Call, Calls, Outcome
 from astraray_proto import api_pb2_grpc
@@ -17,30 +19,30 @@ class Gateway(api_pb2_grpc.GatewayServicer):
         self.guard = Guard(self._identify, {"Call": ("caller",)})
 
     def _identify(self, context: Context) -> Caller:
-        self._calls.authenticate(bearer_of(context))
-        return Caller("", "caller")
+        return self._calls.authenticate(bearer_of(context))
 
     async def Call(self, request: CallRequest, context: Context) -> CallReply:
-        id = request_id_from(request.request_id)
+        id, told = request_id_from(request.request_id), dict(tuple(context.invocation_metadata() or ()))
+        trace = headers.parse(str(told.get("traceparent", "")), str(told.get("tracestate", "")))
         try:
-            outcome = await self._outcome(request, id, context.time_remaining())
+            outcome = await self._outcome(request, id, context.time_remaining(), trace)
         except AstraRayError as error:
             error.request_id = id
             raise
-        reply = CallReply(
-            content_type=outcome.content_type, request_id=id, cluster=outcome.cluster, attempts=outcome.attempts
-        )
+        reply = CallReply(content_type=outcome.content_type, **story_of(outcome.story))
         if outcome.is_json:
             reply.json = outcome.body.decode()
         else:
             reply.data = outcome.body
         return reply
 
-    async def _outcome(self, request: CallRequest, id: str, deadline: float | None) -> Outcome:
+    async def _outcome(
+        self, request: CallRequest, id: str, deadline: float | None, trace: headers.TraceContext | None
+    ) -> Outcome:
         call = Call(self._calls, request.app, request.ByteSize())
         try:
             value = request.data if request.HasField("data") else values.from_json(request.json or "null")
-            await asyncio.wait([call.begin(value, id, deadline, request.priority or "live")])
+            await asyncio.wait([call.begin(value, id, deadline, request.priority or "live", trace)])
             return call.outcome()
         finally:
             call.end()

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from astraray_control.store.state import Entity, Event
 
 Role = Literal["admin", "deployer", "caller", "node", "gateway", "relay", "provider"]
@@ -27,6 +29,15 @@ class StoreCreated(Event, frozen=True):
         return Origin(self.epoch, self.ca)
 
 
+class StoreRestored(Event, frozen=True):
+    entity = Origin
+
+    epoch: int
+
+    def apply(self, origin: Origin) -> Origin:
+        return replace(origin, epoch=self.epoch)
+
+
 class Pool(Entity, frozen=True):
     """The origin of a pool's store, which may be on an etcd of its own."""
 
@@ -47,6 +58,15 @@ class PoolCreated(Event, frozen=True):
 
     def apply(self, old: None) -> Pool:
         return Pool(self.epoch, self.ca, self.heartbeat)
+
+
+class PoolRestored(Event, frozen=True):
+    entity = Pool
+
+    epoch: int
+
+    def apply(self, pool: Pool) -> Pool:
+        return replace(pool, epoch=self.epoch)
 
 
 class Token(Entity, frozen=True, omit_defaults=True):
@@ -166,6 +186,8 @@ class Server(Entity, frozen=True, omit_defaults=True):
     pool: str
     epoch: int
     """Its pool's. Servers that disagree on it were given different etcds."""
+    pool_etcd: tuple[str, ...] = ()
+    """Where its pool's store is, if not with the root store. Backups find it by this."""
 
 
 class Seat(Entity, frozen=True, omit_defaults=True):

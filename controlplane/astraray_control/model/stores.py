@@ -16,6 +16,7 @@ from astraray_control.model.clusters import Claim, Cluster, Setback
 from astraray_control.model.deposits import Deposit
 from astraray_control.model.fleet import DEFAULT_POOL, Member, Origin, Owner, Pool, Revocation, Seat, Server, Token
 from astraray_control.model.nodes import Node
+from astraray_control.model.secrets import Secret
 from astraray_control.model.throttles import Throttle
 from astraray_control.store.state import Event, State
 from astraray_proto.internal_pb2 import Assignment
@@ -25,7 +26,7 @@ POOL_ORIGIN = "origin"
 
 
 def root_state() -> State:
-    return State([Origin, Token, Member, Revocation, Server, App, Version, Throttle, Deposit])
+    return State([Origin, Token, Member, Revocation, Server, App, Version, Secret, Throttle, Deposit])
 
 
 def pool_state(pool: str) -> State:

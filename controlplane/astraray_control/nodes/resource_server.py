@@ -20,7 +20,7 @@ from astraray_control.keys import Keys
 from astraray_control.ledger import Ledger
 from astraray_control.model.apps import App
 from astraray_control.model.clusters import Claim, Cluster
-from astraray_control.model.fleet import Seat
+from astraray_control.model.fleet import Revocation, Seat
 from astraray_control.model.nodes import Node, app_of
 from astraray_control.news import Newsroom
 from astraray_control.nodes.assignments import assign
@@ -70,16 +70,19 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
         self._world.pool.observe(Claim, self._on_claim)
         self._world.pool.observe(Seat, self._on_seat)
         self._world.root.observe(App, self._on_app)
+        self._world.root.observe(Revocation, self._on_revocation)
 
     def reports(self, nodes: Iterable[str]) -> dict[str, Report]:
         """The latest of those that are connected here."""
         return {name: Report.FromString(self._reports[name]) for name in nodes if name in self._reports}
 
     async def Attend(self, reports: AsyncIterator[Report], context: Context) -> AsyncIterator[Wanted]:
-        name = caller.get().name
+        name, gate, turn = caller.get().name, self._ledger.gate, 0
         async with self._stream(reports, lambda stream, report: self._hear(stream, name, report)) as stream:
             while True:
-                for _, wanted in await self._next_wanted(stream, lambda _: Wanted()):
+                for _, wanted in await self._next_wanted(stream, lambda _: Wanted(), self._keys.secrets):
+                    wanted.revoked.update(gate.revoked_since(turn))
+                    turn = gate.turn
                     yield self._stamped(wanted)
 
     async def Relay(self, reports: AsyncIterator[RelayedReports], context: Context) -> AsyncIterator[RelayedWanted]:
@@ -166,7 +169,9 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
         self._reported[name] = None
         self._work.set()
 
-    async def _next_wanted(self, stream: _Stream, blank: Callable[[str], Wanted]) -> list[tuple[str, Wanted]]:
+    async def _next_wanted(
+        self, stream: _Stream, blank: Callable[[str], Wanted], secrets_key: bytes = b""
+    ) -> list[tuple[str, Wanted]]:
         await stream.wake.wait()
         if stream.problem:
             raise stream.problem
@@ -180,7 +185,7 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
             changed = stream.due.pop(name)
             node, told = self._nodes.get(name), stream.machines.get(name)
             if node and told and node.machine.boot == Machine.FromString(told).boot:
-                assign(wanted := blank(name), self._world, node, self._keys.cluster_secret, changed)
+                assign(wanted := blank(name), self._world, node, self._keys.cluster_secret, changed, secrets_key)
                 made.append((name, wanted))
         if not stream.due:
             stream.wake.clear()
@@ -231,6 +236,12 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
         if old and new and old.sizing.workers != new.sizing.workers:
             for cluster in self._world.pool.of(Cluster, new.name).values():
                 self._tell(cluster.node)
+
+    def _on_revocation(self, old: Revocation | None, new: Revocation | None) -> None:
+        for stream in set(self._streams.values()) if new else ():
+            name = next(iter(stream.machines))
+            stream.due.setdefault(name, set())
+            stream.wake.set()
 
     def _on_seat(self, old: Seat | None, new: Seat | None) -> None:
         self._seats_changed = True

@@ -8,6 +8,7 @@ from typing import Any
 from astraray.errors import Unavailable
 from astraray_control.store import etcd
 from astraray_control.store.drafts import event_key, now, pack, writes
+from astraray_control.store.formats import holds
 from astraray_control.store.mirror import Mirror
 from astraray_control.store.state import Draft, Entity, Ref, State, Step
 
@@ -78,6 +79,7 @@ class Store:
     ) -> Iterator[etcd.Batch]:
         # etcd keeps its last 5,000 requests in memory, and a large store soon makes that many.
         limit = etcd.BATCH_BYTES // 4 if self.state.size > _LARGE else etcd.BATCH_BYTES
+        guards = [*guards, *(holds(key.decode(), value) for key, value in self.mirror.marks.items())]
         at, batch = now(), etcd.Batch(guards, limit)
         for draft in drafts:
             if batch.full:

@@ -78,7 +78,7 @@ def writes(state: State, draft: Draft, ends: Mapping[Ref, int], at: str, by: str
     seqs = dict(starts)
     for id, event, why in draft.changes:
         seq = seqs[event.entity, id] = seqs[event.entity, id] + 1
-        yield Write(event_key(state, event.entity, id, seq), _encode(Record(at, by, why, event)))
+        yield Write(event_key(state, event.entity, id, seq), _encode(Record(at, by, why, event.as_recorded())))
     for (kind, id), entity in draft.after.items():
         start, seq = starts[kind, id], seqs[kind, id]
         entity = numbered(entity, seq)
@@ -89,5 +89,5 @@ def writes(state: State, draft: Draft, ends: Mapping[Ref, int], at: str, by: str
         yield Write(state.key(kind, id), _encode(entity))
         if seq // kind.kept > max(start // kind.kept, 1):
             stream, first_kept = state.stream(kind, id), min(seq - kind.kept, start) + 1
-            yield Write(f"{stream}/{SNAPSHOT}", _encode(Snapshot(entity)))
+            yield Write(f"{stream}/{SNAPSHOT}", _encode(Snapshot(entity.as_recorded())))
             yield Write(f"{stream}/", None, event_key(state, kind, id, first_kept))

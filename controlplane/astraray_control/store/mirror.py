@@ -3,18 +3,21 @@
 import asyncio
 import contextlib
 import logging
+import operator
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import msgspec
 
 from astraray.errors import AstraRayError, Unavailable
 from astraray_control.store.etcd import Etcd
+from astraray_control.store.formats import Superseded
 from astraray_control.store.state import EVENTS, ROOT, State
 
 log = logging.getLogger(__name__)
 _EVENTS = EVENTS.encode()
-_DELETE = 1
+_RECORD = operator.attrgetter("kv")
 _RECENT = 10_000
 _REVISION = "revision"
 
@@ -30,6 +33,8 @@ class Mirror:
         self.recent: deque[tuple[int, bytes, bytes]] = deque(maxlen=_RECENT)
         """The revision, key and value of the latest events."""
         self.revision = 0
+        self.marks: dict[bytes, bytes] = {}
+        """Keys that say which store this is, with their values. `run` raises `Superseded` if one changes."""
         self.synced = asyncio.Event()
 
     @contextlib.contextmanager
@@ -85,6 +90,7 @@ class Mirror:
     async def _list(self) -> None:
         _, revision = await self._etcd.get(ROOT)
         records = {record.key: record async for record in self._etcd.scan(ROOT, revision, skip=EVENTS)}
+        self._check((key, records.get(key)) for key in self.marks)
         for state in self._states:
             for ref in [ref for ref in state.refs() if state.key(*ref).encode() not in records]:
                 state.set(*ref, None)
@@ -102,19 +108,27 @@ class Mirror:
                 if reply.canceled:
                     break
                 if reply.created:
+                    self._check([(key, (await self._etcd.get(key.decode()))[0]) for key in list(self.marks)])
                     self.synced.set()
                     self.wake(list(self._watchers))
                 topics = {_REVISION}
-                for event in reply.events:
-                    record = event.kv
-                    if (key := record.key).startswith(_EVENTS):
+                records = [(record.key, record) for record in map(_RECORD, reply.events)]
+                self._check(it for it in records if it[0] in self.marks)
+                for key, record in records:
+                    if key.startswith(_EVENTS):
                         self.recent.append((record.mod_revision, key, record.value))
                     else:
-                        self._take(key, None if event.type == _DELETE else record.value, record.mod_revision, topics)
+                        self._take(key, record.value if record.version else None, record.mod_revision, topics)
                 if reply.events:
                     self.revision = record.mod_revision
                 self.wake(topics)
         return True
+
+    def _check(self, records: Iterable[tuple[bytes, Any]]) -> None:
+        """This comes before anything is applied, since an emptied store would tell every node to stop its work."""
+        if any(not record or record.value != self.marks[key] for key, record in records):
+            self.synced.clear()
+            raise Superseded
 
     def _take(self, raw_key: bytes, value: bytes | None, revision: int, topics: set[str]) -> None:
         key = raw_key.decode(errors="replace")

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -41,6 +41,10 @@ class Entity(Struct, frozen=True, kw_only=True, gc=False):
         """Whose watchers a change of it wakes, besides those of its kind."""
         return ()
 
+    def as_recorded(self) -> Self:
+        """What of it snapshots may hold, and so what its events replay to."""
+        return self
+
 
 class Conflict(Exception):
     """An event no longer fits the state. Decide again."""
@@ -53,6 +57,10 @@ class Event(Struct, frozen=True, tag_field="type", tag=True, gc=False):
     def apply(self, old: Any, /) -> Entity | None:
         """Return the entity as it is afterwards, or None if it is gone."""
         raise NotImplementedError
+
+    def as_recorded(self) -> Self:
+        """What of it the stream may hold."""
+        return self
 
 
 class Change(NamedTuple):

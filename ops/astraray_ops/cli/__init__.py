@@ -11,7 +11,22 @@ from typing import NoReturn
 import click
 
 from astraray.errors import AstraRayError
-from astraray_ops.cli import admin, agent, apps, artifacts, calls, daemons, fleets, installing
+from astraray_ops.cli import (
+    access,
+    admin,
+    agent,
+    apps,
+    artifacts,
+    calls,
+    daemons,
+    dashboard,
+    doctor,
+    fleets,
+    installing,
+    logs,
+    secrets,
+    upkeep,
+)
 
 _MOST_FILES = 65536
 
@@ -30,10 +45,24 @@ def astraray(fleet: str | None) -> None:
         os.environ["ASTRARAY_FLEET"] = fleet
 
 
-for module in (admin, agent, apps, artifacts, calls, daemons, fleets, installing):
+for module in (
+    access,
+    admin,
+    agent,
+    apps,
+    artifacts,
+    calls,
+    daemons,
+    dashboard,
+    doctor,
+    fleets,
+    installing,
+    logs,
+    secrets,
+):
     for command in module.COMMANDS:
         astraray.add_command(command)
-for command in installing.ADMIN_COMMANDS:
+for command in (*access.ADMIN_COMMANDS, *installing.ADMIN_COMMANDS, *upkeep.ADMIN_COMMANDS):
     admin.admin.add_command(command)
 
 

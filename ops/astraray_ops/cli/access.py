@@ -1,7 +1,6 @@
 """Commands for tokens, certificates and saved fleets."""
 
 import datetime
-import re
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -18,18 +17,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _ROLES = ("admin", "deployer", "caller", "node", "gateway", "relay", "provider")
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
-
-
-def _lifetime(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
-    if text is None:
-        return None
-    if text.strip().lower() == "never":
-        return 0
-    found = re.fullmatch(r"(\d{1,12}(?:\.\d{1,6})?) ?([smhdwy])", text.strip().lower(), re.ASCII)
-    if not found or not float(found[1]):
-        raise click.BadParameter(f"{text[:40]!r} is neither a time, such as 90s, 30m, 24h or 90d, nor `never`")
-    return float(found[1]) * _UNITS[found[2]]
 
 
 def _ask(opening: Callable[[], "Control"], change: str, call: Callable[["Control"], Awaitable[T]]) -> T:
@@ -85,7 +72,7 @@ def token() -> None:
 @click.option("--app", "apps", multiple=True, metavar="APP", help="Only for this app. May be repeated.")
 @click.option(
     "--expires",
-    callback=_lifetime,
+    callback=options.duration,
     metavar="TIME|never",
     help="Such as 90d. Default: 24h for a join token, else never.",
 )

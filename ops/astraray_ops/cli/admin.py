@@ -10,7 +10,10 @@ from astraray_ops.cli import options
 
 @click.group()
 def admin() -> None:
-    """Check the fleet's store, and limit its traffic."""
+    """Tokens, backups, migrations, etcd and throttles.
+
+    Example: astraray admin backup fleet.backup
+    """
 
 
 @admin.command()

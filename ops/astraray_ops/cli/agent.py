@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from astraray_ops.cli import options
+from astraray_ops.cli import joining, options
 
 F = TypeVar("F", bound=Callable[..., Any])
 _LABEL = re.compile(r"([\w./-]{1,63})=([\w./:-]{1,63})", re.ASCII)
@@ -32,6 +32,13 @@ def _rate(context: click.Context, parameter: click.Parameter, text: str | None) 
     return parse_rate(text) if text else None
 
 
+def _part(context: click.Context, parameter: click.Parameter, text: str) -> float:
+    found = re.fullmatch(r"(\d*\.?\d+) ?(%?)", text, re.ASCII)
+    if not found or not 0.01 <= (part := float(found[1]) / (100 if found[2] else 1)) <= 1:
+        raise click.BadParameter(f"{text} is not from 1% to 100%, or from 0.01 to 1")
+    return part
+
+
 def _share(name: str, default: float, of: str) -> Callable[[F], F]:
     def check(context: click.Context, parameter: click.Parameter, share: float) -> float:
         if not 0.01 <= share <= 1:
@@ -43,7 +50,7 @@ def _share(name: str, default: float, of: str) -> Callable[[F], F]:
 
 
 @click.command()
-@click.option("--credentials", type=options.FILE, required=True, help="A server's node.json.")
+@joining.options
 @click.option("--name", help="The node's name. Default: this machine's.")
 @click.option("--address", metavar="IP", help="Where others reach it. Default: its address towards the servers.")
 @click.option(
@@ -53,6 +60,15 @@ def _share(name: str, default: float, of: str) -> Callable[[F], F]:
 @click.option("--label", "labels", multiple=True, callback=_labels, metavar="KEY=VALUE", help="Such as zone=a.")
 @click.option("--stable/--evictable", help="Whether it is expected to stay. Default: evictable.")
 @click.option("--builder", is_flag=True, help="Build runtimes for clients on other platforms.")
+@click.option("--share", default="100%", callback=_part, help="The part of the CPUs and memory for apps, such as 50%.")
+@click.option(
+    "--priority",
+    type=click.Choice(["low", "normal"], case_sensitive=False),
+    default="low",
+    show_default=True,
+    help="Of apps, for CPU, disk and memory, beside the machine's other work.",
+)
+@click.option("--warm", is_flag=True, help="Fetch and unpack the apps' runtimes before they are needed.")
 @options.cpus
 @options.memory
 @options.gpus
@@ -66,7 +82,8 @@ def _share(name: str, default: float, of: str) -> Callable[[F], F]:
 @options.metrics
 @options.state
 def agent(
-    credentials: Path,
+    join: str | None,
+    credentials: Path | None,
     name: str | None,
     address: str | None,
     port: int,
@@ -74,6 +91,9 @@ def agent(
     labels: dict[str, str],
     stable: bool,
     builder: bool,
+    share: float,
+    priority: str,
+    warm: bool,
     cpus: float | None,
     memory: int | None,
     gpus: int | None,
@@ -91,31 +111,32 @@ def agent(
 
     SIGTERM drains it and exits. SIGINT exits at once.
 
-    Example: astraray agent --credentials node.json --label zone=a
+    Example: astraray agent --join TOKEN --label zone=a
     """
-    from astraray.credentials import Credentials
     from astraray.manifest import Resources
     from astraray.monitor import Monitor
     from astraray_agent.agent import Settings, Sharing, serve
     from astraray_agent.gpus import find_gpus
-    from astraray_agent.hardware import detect
+    from astraray_agent.hardware import Allowance, cores_for, detect, share_of
     from astraray_ops.daemon import run_daemon
 
-    machine, found = detect(), find_gpus(gpus, gpu_type, gpu_speed)
+    machine, found = share_of(detect(), share), find_gpus(gpus, gpu_type, gpu_speed)
     settings = Settings(
         name=name or socket.gethostname().lower().replace("_", "-"),
         state=state,
-        credentials=Credentials.load(credentials),
+        credentials=joining.credentials(join, credentials, state),
         capacity=Resources(cpus or machine.cpus, memory or machine.memory, len(found.ids)),
         gpus=found,
         pool=pool,
         labels=labels,
         stable=stable,
         builder=builder,
+        warm=warm,
         address=address,
         port=port,
         drain_timeout=drain_timeout,
         sharing=Sharing(cache_limit, bandwidth, bandwidth_share, cpu_share),
+        allowance=Allowance(priority == "low", cores_for(share)),
         monitor=Monitor(metrics),
     )
     run_daemon("agent", state, settings.monitor.around(lambda ready: serve(settings, ready), state))

@@ -96,6 +96,7 @@ def run(
 @options.data
 @options.deadline
 @click.option("--request-id", metavar="ID", help="Default: a random one.")
+@click.option("--verbose", "-v", is_flag=True, help="Also tell its id, cluster, attempts and times.")
 @options.as_json
 @options.fleet
 def call(
@@ -104,6 +105,7 @@ def call(
     data: str | None,
     deadline: float | None,
     request_id: str | None,
+    verbose: bool,
     as_json: bool,
     fleet: str | None,
 ) -> None:
@@ -114,6 +116,7 @@ def call(
     Example: astraray call hello --data '"Ada"'
     """
     import astraray
+    from astraray.replies import tell
     from astraray_ops.cli.output import print_value
     from astraray_ops.map_files import read_file
 
@@ -121,7 +124,15 @@ def call(
         raise click.UsageError("give either a FILE or --data JSON")
     value = read_file(Path("/dev/stdin") if str(file) == "-" else file) if file else _value(data)
     with astraray.connect(fleet, subset=_ONE_CALL_SUBSET) as connection:
-        print_value(connection.app(app).call(value, deadline=deadline, request_id=request_id), as_json)
+        try:
+            reply = connection.app(app).request(value, deadline=deadline, request_id=request_id)
+        except AstraRayError as error:
+            if error.attempts:
+                click.echo(tell(error), err=True)
+            raise
+    if verbose:
+        click.echo(tell(reply), err=True)
+    print_value(reply.value, as_json)
 
 
 @click.command("map")

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from astraray.errors import InvalidInput
-from astraray_ops.cli import options
+from astraray_ops.cli import joining, options
 
 _PORT = click.IntRange(1, 65530)
 _listen = click.option("--listen", default="127.0.0.1", show_default=True, metavar="IP", help="Where to listen.")
@@ -32,6 +32,12 @@ def _urls(given: tuple[str, ...]) -> list[str]:
 @click.option("--pool", default="default", show_default=True, help="The pool whose nodes it keeps.")
 @click.option("--pool-etcd", multiple=True, metavar="URL,...", help="An etcd of the pool's own, with the same files.")
 @click.option("--heartbeat", type=click.FloatRange(1, 300), metavar="SECONDS", help="For a new pool. Default: 1.")
+@click.option(
+    "--certificate-lifetime",
+    callback=options.duration,
+    metavar="TIME",
+    help="Of the certificates that it signs, which renew themselves. Default: 30d.",
+)
 @options.metrics
 def server(
     state: Path,
@@ -47,11 +53,12 @@ def server(
     pool: str,
     pool_etcd: tuple[str, ...],
     heartbeat: float | None,
+    certificate_lifetime: float | None,
     metrics: tuple[str, int] | None,
 ) -> None:
     """Run a control-plane server.
 
-    It writes admin.json, node.json and gateway.json in its folder: the credentials of users, agents and gateways.
+    It writes admin.json in its folder. With that as --fleet, `astraray admin token create` lets others in.
 
     Example: astraray server --listen 10.0.0.5
     """
@@ -69,6 +76,8 @@ def server(
     if host in ("0.0.0.0", "::"):
         raise InvalidInput(f"with --listen {listen}, say how others reach this server: --advertise HOST")
     check_name("pool", pool)
+    if certificate_lifetime is not None and not 10 <= certificate_lifetime <= 366 * 86400:
+        raise click.BadParameter("it is from 10s to 1y", param_hint="--certificate-lifetime")
     endpoints, pool_endpoints = _urls(etcd) or [own_etcd.endpoint(port + 3)], _urls(pool_etcd)
     if set(pool_endpoints) & set(endpoints):
         pool_endpoints = []
@@ -81,6 +90,7 @@ def server(
         # An etcd that trusts the fleet's own CA would never trust keys that are made only now.
         on_our_ca = not etcd_cert and any(url.startswith("https://") for url in _urls(etcd))
         secrets = (existing_keys if on_our_ca else Keys)(keys or state / "keys")
+        secrets.lifetime = certificate_lifetime or secrets.lifetime
         files = [etcd_ca, etcd_cert, etcd_key]
         identity = client_identity(state, endpoints, files, secrets.etcd)
         # So `astraray admin etcdctl --state DIR/pool` reaches the pool's etcd.
@@ -113,26 +123,40 @@ def server(
 
 
 @click.command()
-@click.option("--credentials", type=options.FILE, required=True, help="A server's gateway.json.")
+@joining.options
 @_listen
 @click.option("--port", type=_PORT, default=7480, show_default=True, help="HTTP's. gRPC has the next one.")
 @click.option("--host", "hosts", multiple=True, metavar="NAME", help="A name or address for its certificate.")
+@click.option(
+    "--tls-cert", type=options.FILE, help="Your own certificate chain, in PEM. It is read again as it changes."
+)
+@click.option("--tls-key", type=options.FILE, help="Its key.")
 @options.drain_timeout
 @options.state
 def gateway(
-    credentials: Path, listen: str, port: int, hosts: tuple[str, ...], drain_timeout: float, state: Path
+    join: str | None,
+    credentials: Path | None,
+    listen: str,
+    port: int,
+    hosts: tuple[str, ...],
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    drain_timeout: float,
+    state: Path,
 ) -> None:
     """Run an HTTP and gRPC gateway.
 
-    It speaks plain HTTP on loopback, and HTTPS anywhere else.
+    It speaks HTTPS, except on loopback without --tls-cert.
 
-    Example: astraray gateway --credentials gateway.json
+    Example: astraray gateway --join TOKEN --listen 10.0.0.7 --tls-cert chain.pem --tls-key key.pem
     """
-    from astraray.credentials import Credentials
     from astraray_control.gateway.gateway import Settings, serve
     from astraray_ops.daemon import run_daemon
 
-    settings = Settings(state, Credentials.load(credentials), listen, port, hosts, drain_timeout)
+    if bool(tls_cert) != bool(tls_key):
+        raise click.UsageError("give both --tls-cert and --tls-key, or neither")
+    own = (tls_cert, tls_key) if tls_cert and tls_key else None
+    settings = Settings(state, joining.credentials(join, credentials, state), listen, port, hosts, drain_timeout, own)
     run_daemon("gateway", state, lambda ready: serve(settings, ready))
 
 

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import math
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,8 @@ from astraray import folders
 
 if TYPE_CHECKING:
     from astraray import Fleet
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
 
 
 class Positive(click.ParamType):  # type: ignore[type-arg]
@@ -26,6 +29,18 @@ def size(context: click.Context, parameter: click.Parameter, text: str | None) -
     from astraray.sizes import parse_size
 
     return parse_size(text) if text else None
+
+
+def duration(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    """In seconds, or 0 for `never`."""
+    if text is None:
+        return None
+    if text.strip().lower() == "never":
+        return 0
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d{1,6})?) ?([smhdwy])", text.strip().lower(), re.ASCII)
+    if not found or not float(found[1]):
+        raise click.BadParameter(f"{text[:40]!r} is neither a time, such as 90s, 30m, 24h or 90d, nor `never`")
+    return float(found[1]) * _UNITS[found[2]]
 
 
 def _address(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[str, int] | None:

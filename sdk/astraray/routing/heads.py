@@ -10,7 +10,10 @@ from typing import Protocol
 from msgspec import Struct, field
 
 from astraray.links import SILENT_TICKS, Link
+from astraray.replies import Reply
 from astraray.routing.messages import FromAgent, Open, Status
+from astraray.tracing.headers import TraceContext
+from astraray.tracing.spans import Trace
 from astraray.values import MAX_PACKED
 from astraray_proto.api_pb2 import Route
 
@@ -25,7 +28,14 @@ class Request(Struct, eq=False):
     batch: bool
     born: float
     expires: float
-    result: "asyncio.Future[tuple[bytes, str, str, int]]"
+    result: "asyncio.Future[Reply]"
+    """Its value is still packed."""
+    context: TraceContext | None = None
+    """The caller's, which the app gets as it is unless we have a `trace` of our own."""
+    trace: Trace | None = None
+    cluster: str = ""
+    """The last that ran it, and for how long."""
+    running: float = 0
     timer: asyncio.TimerHandle | None = None
     spent: int = 0
     """Attempts that failed or are in doubt."""

@@ -32,6 +32,8 @@ class Call(Message, frozen=True):
     """It may be what crashed a host, so nothing else may run beside it."""
     unbatched: bool = False
     """It may be what made a batch time out, so it gets a batch of its own."""
+    traceparent: str = ""
+    tracestate: str = ""
 
 
 class Cancel(Message, frozen=True):
@@ -67,6 +69,8 @@ class Answer(Message, frozen=True):
 
     call: int
     content_type: str = ""
+    running: float = 0
+    """Seconds."""
 
 
 class Failed(Message, frozen=True):
@@ -74,6 +78,7 @@ class Failed(Message, frozen=True):
     error: dict[str, Any]
     shared: bool = False
     """The cause may be another item of its batch."""
+    running: float = 0
 
 
 class Refused(Message, frozen=True):

@@ -23,9 +23,12 @@ from astraray.errors import (
     Unavailable,
 )
 from astraray.links import TICK
+from astraray.replies import Reply
 from astraray.routing.choice import Chooser
 from astraray.routing.heads import Attempt, Dial, Head, Request
 from astraray.routing.messages import Answer, Call, Cancel, Doubt, Failed, FromAgent, Refused, Status, Withdraw
+from astraray.tracing.headers import TraceContext
+from astraray.tracing.spans import tracer
 from astraray_proto.api_pb2 import AppRoutes
 
 MAX_PARKED = 1000
@@ -50,6 +53,7 @@ class Router:
         self.unconfirmed = ""
         """Set while all that we have is a saved table: what to say if none of its clusters answers."""
         self._dial = dial
+        self._tracer = tracer()
         self._terms = AppRoutes()
         self._gone = False
         self._stopped = False
@@ -65,16 +69,23 @@ class Router:
         self._news = asyncio.Event()
 
     async def call(
-        self, body: bytes, request_id: str, deadline: float | None = None, priority: str = "live"
-    ) -> tuple[bytes, str, str, int]:
-        """Return the packed reply, its content type, the cluster that made it, and the number of attempts."""
-        request = self.begin(body, request_id, deadline, priority)
+        self,
+        body: bytes,
+        request_id: str,
+        deadline: float | None = None,
+        priority: str = "live",
+        context: TraceContext | None = None,
+    ) -> Reply:
+        """The reply's value is still packed."""
+        request = self.begin(body, request_id, deadline, priority, context)
         try:
             return await request.result
         finally:
             self.end(request)
 
-    def begin(self, body: bytes, request_id: str, deadline: float | None, priority: str) -> Request:
+    def begin(
+        self, body: bytes, request_id: str, deadline: float | None, priority: str, context: TraceContext | None = None
+    ) -> Request:
         """`call` without a task. The caller must `end` the request, which cancels it if it has no result yet."""
         if priority not in ("live", "batch"):
             raise InvalidInput(f"the priority is 'live' or 'batch', not {priority[:40]!r}")
@@ -85,7 +96,9 @@ class Router:
             raise Unavailable(_STOPPED, request_id=request_id)
         loop = asyncio.get_running_loop()
         now = loop.time()
-        request = Request(request_id, body, priority == "batch", now, now + deadline, loop.create_future())
+        request = Request(request_id, body, priority == "batch", now, now + deadline, loop.create_future(), context)
+        if self._tracer:
+            request.trace = self._tracer.begin(self.app, context)
         if deadline > _SOON:
             self._untimed[request] = deadline
         else:
@@ -95,6 +108,9 @@ class Router:
 
     def end(self, request: Request) -> None:
         request.result.cancel()
+        if trace := request.trace:
+            result, request.trace = request.result, None
+            trace.end(request.id, None if result.cancelled() else result.exception() or result.result())  # type: ignore[arg-type]
         if request.timer:
             request.timer.cancel()
         self._untimed.pop(request, None)
@@ -176,22 +192,39 @@ class Router:
         match message:
             case Answer():
                 request.spent -= request in self._parked  # a second attempt that was never sent
-                request.result.set_result((body, message.content_type, head.route.cluster, request.spent + 1))
+                self._note_end(request, head, message.call, message.running)
+                request.result.set_result(Reply(body, message.content_type, request.id, *self._story(request)))
             case Failed():
-                self._on_failure(head, attempt, AstraRayError.from_dict(message.error), message.shared)
+                error = AstraRayError.from_dict(message.error)
+                self._note_end(request, head, message.call, message.running, error)
+                self._on_failure(head, attempt, error, message.shared)
             case Refused():
+                if request.trace:
+                    request.trace.refused(message.call)
                 self._on_refusal(head, attempt, message)
         return None
 
     def on_break(self, head: Head, why: str) -> None:
         attempts, head.attempts = head.attempts, {}
         self._reconsider(head)
-        for attempt in attempts.values():
+        for call, attempt in attempts.items():
             del attempt.request.open[head]
             lost = ClusterLost(f"cluster {head.route.cluster} on {head.route.node} failed: {why}")
+            self._note_end(attempt.request, head, call, 0, lost)
             self._on_failure(head, attempt, lost)
         if self.unconfirmed:
             self._unpark()
+
+    def _note_end(
+        self, request: Request, head: Head, call: int, running: float, error: AstraRayError | None = None
+    ) -> None:
+        request.cluster, request.running = head.route.cluster, running
+        if request.trace:
+            request.trace.answered(call, running, error)
+
+    def _story(self, request: Request) -> tuple[str, int, float, float]:
+        age = request.result.get_loop().time() - request.born
+        return request.cluster, request.spent + 1, max(age - request.running, 0), request.running
 
     def _on_status(self, head: Head, status: Status) -> None:
         before = head.state
@@ -291,7 +324,11 @@ class Router:
         now = request.result.get_loop().time()
         remaining, age = request.expires - now, now - request.born
         manner = request.batch, request.alone, request.unbatched
-        head.link.send(Call(call, request.id, request.spent + 1, remaining, age, wait, *manner), request.body)
+        route, attempt, context = head.route, request.spent + 1, request.context
+        if request.trace:
+            context = request.trace.sent(call, attempt, route.cluster, route.node)
+        traced = (context.traceparent, context.state) if context else ("", "")
+        head.link.send(Call(call, request.id, attempt, remaining, age, wait, *manner, *traced), request.body)
 
     def _hopeless(self, request: Request, was_parked: bool) -> AstraRayError | None:
         """Return why a request that no cluster takes now should not wait for one."""
@@ -329,4 +366,6 @@ class Router:
     def _fail(self, request: Request, error: AstraRayError) -> None:
         if not request.result.done():
             error.request_id = request.id
+            if request.cluster:
+                error.cluster, error.attempts, error.queued, error.running = self._story(request)
             request.result.set_exception(error)

@@ -1,0 +1,1 @@
+"""Takes what apps print from their processes to a server."""

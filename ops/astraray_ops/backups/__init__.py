@@ -1,0 +1,1 @@
+"""Backing up a fleet's state, keys and artifacts to one file, and restoring them."""

@@ -1,0 +1,3 @@
+from tests.fleet.conftest import daemons, etcd_endpoints, home, shared
+
+__all__ = ["daemons", "etcd_endpoints", "home", "shared"]
