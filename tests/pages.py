@@ -5,7 +5,7 @@
         page.run_rest()
 
 Leaving the context fails unless every `sh` block under the named headings (or on the page, if none is named) has
-run. tests/runbooks/test_coverage.py finds these calls, so write the path and the headings as plain strings.
+run. tests/docs/test_coverage.py finds these calls, so write the path and the headings as plain strings.
 
 A block that no test can run starts with the line `# Not run by the tests: REASON`, and is only parsed.
 """
@@ -21,6 +21,11 @@ from typing import NamedTuple
 from tests.fleet.homes import REPOSITORY
 
 NOT_RUN = "# Not run by the tests: "
+PAGES = [
+    str(path.relative_to(REPOSITORY))
+    for pattern in ("README.md", "docs/*.md", "ops/runbooks/*.md", "examples/*/README.md")
+    for path in sorted(REPOSITORY.glob(pattern))
+]
 _PIECE = re.compile(
     r"^(?P<level>#+) (?P<title>[^\n]+)|^(?P<indent> *)```(?P<language>[^\n]*)\n(?P<text>.*?)^(?P=indent)```",
     re.M | re.S,

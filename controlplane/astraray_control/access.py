@@ -76,7 +76,7 @@ async def while_good(who: Caller, revocations: Revocations) -> AsyncIterator[Non
     limit = asyncio.timeout(who.expires - time.time() if who.expires else None)
     try:
         async with limit:
-            with revocations.admitting(who.grant, lambda: limit.expired() or limit.reschedule(0)):
+            with revocations.admitting(who.grant, lambda: None if limit.expired() else limit.reschedule(0)):
                 yield
     except TimeoutError:
         if not limit.expired():

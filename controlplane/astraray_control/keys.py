@@ -21,7 +21,7 @@ _AUTHORITIES = {"ca": "AstraRay fleet", "etcd-ca": "AstraRay etcd"}
 
 class Keys:
     def __init__(self, folder: Path, lifetime: float = LIFETIME) -> None:
-        """Read the folder, making it first if there is none. `lifetime` is that of servers' and members' certificates."""
+        """Read the folder, making it first if there is none. `lifetime` is that of the certificates it signs."""
         self.lifetime = lifetime
         if not (folder.is_dir() and any(folder.iterdir())):
             _create(folder)

@@ -58,7 +58,7 @@ class Site:
     def existing_keys(self) -> Keys:
         if not has_keys(self.keys):
             raise InvalidInput(
-                f"there are no keys in {self.keys}; run this on a server's machine, with the server's --state and --keys"
+                f"there are no keys in {self.keys}; run this on a server's machine, with its --state and --keys"
             )
         return Keys(self.keys)
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import json
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,9 @@ import msgspec
 
 from astraray import tls
 from astraray.artifacts import messages, transfer
+from astraray.artifacts.shards import MAX_INDEX
 from astraray.credentials import Credentials
+from astraray.folders import write_private
 from astraray.joining import Membership
 from astraray.links import Message, dial, join_address, split_address
 from astraray.manifest import HEAD
@@ -22,14 +26,16 @@ from astraray.routing.tickets import issue_ticket
 from astraray.tokens import API_PORT, parse_token
 from astraray_agent import ray_tls
 from astraray_control.keys import Keys
-from astraray_proto import api_pb2, api_pb2_grpc
+from astraray_proto import api_pb2, api_pb2_grpc, internal_pb2
 from benchmarks.harness import Results
-from benchmarks.load import ask
+from benchmarks.load import Endpoint, ask
+from benchmarks.network import HUB
 from benchmarks.production_fleet import APP, GATEWAY_PORT, ProductionFleet, member_of
 from benchmarks.report import print_table
 from benchmarks.workspace import BenchmarkError, until
 
 _SECONDS = 30
+_RAY_METHOD = "/ray.rpc.NodeInfoGcsService/GetAllNodeInfo"
 _REVOCATION_SECONDS = 10
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAVAILABLE)
 """The last is how a failed handshake ends. The good credential shows that the door was there."""
@@ -114,7 +120,7 @@ async def _doors(fleet: ProductionFleet) -> dict[str, Door]:
     def for_servers(opens_for: Callable[[Pass], Awaitable[bool]], good: Pass) -> Door:
         return Door(opens_for, good, [user, node, gateway], doomed_node, foreign, takes_doomed=False)
 
-    doors, call = {}, api_pb2.CallRequest(app=APP, json="null").SerializeToString()
+    doors, call = dict[str, Door](), api_pb2.CallRequest(app=APP, json="null").SerializeToString()
     scale = api_pb2.ScaleRequest(command_id="doors", app=APP, min_clusters=3, max_clusters=3).SerializeToString()
     stored = json.loads(
         await fleet.servers[0].run("admin", "etcdctl", "--", "get", "--print-value-only", f"/astraray/versions/{APP}/2")
@@ -216,7 +222,7 @@ def _channel(address: str, ca: str, identity: tls.Identity | None) -> grpc.aio.C
 async def _call(address: str, ca: str, method: str, request: bytes | None, shown: Pass) -> bool:
     """Any answer but a refusal comes from behind the door."""
     async with _channel(address, ca, shown.identity) as channel:
-        requests = iter([] if request is None else [request])
+        requests: Any = iter([] if request is None else [request])
         call: Any = channel.stream_stream(method)(requests, metadata=_bearing(shown.token), timeout=_SECONDS)
         with contextlib.suppress(grpc.aio.AioRpcError):
             async for _ in call:
@@ -253,7 +259,7 @@ async def _greet(address: str, ca: str, name: str, shown: Pass, *greetings: Mess
             for greeting in greetings:
                 link.send(greeting)
             answer, _ = await asyncio.wait_for(link.receive(MAX_INDEX), _SECONDS)
-            return _REFUSAL not in answer
+            return answer["t"] != transfer.Refusal.__name__
     return False
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import secrets
 import time
+from base64 import b64decode
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from benchmarks.production_machines import Computer
 from benchmarks.report import note, print_table
 
 Inventory = dict[str, dict[str, Any]]
+_KINDS = ("apps", "versions", "secrets", "tokens", "revocations", "deposits", "clusters", "claims", "events/apps")
 
 
 async def wipe_and_restore(fleet: ProductionFleet, survivor: Computer) -> Results:
@@ -48,20 +50,20 @@ async def wipe_and_restore(fleet: ProductionFleet, survivor: Computer) -> Result
     await (stranger := fleet.computer("second-laptop")).run("get", artifact, "weights", "--fleet", fleet.sdk.name)
 
     note("moving a worker to a new machine")
-    [cluster] = (await fleet.platforms()).get(PLAIN) or [None]
+    [cluster] = (await fleet.platforms())[PLAIN]
     leaving = member_of(cluster, WORKER).node
     newcomer = await fleet.add_machine("plain-3")
     await laptop.run("drain", leaving)
     await fleet.whole(without=[leaving])
     now = await fleet.testimonies()
-    moved = now.get(cluster.id, {}).get("worker")
+    moved = now.get(cluster.id, {}).get("worker", {})
     running[cluster.id]["worker"] = moved
     checks = {
         "nothing is lost or changed": all(before.values()) and not any(lost.values()),
         "an artifact that only the servers held comes back": (stranger.folder / "weights").read_bytes()
         == weights.read_bytes(),
-        "a new machine joins with the old token, fetches the app and gets its secret": bool(moved)
-        and moved["node"] == newcomer.name,
+        "a new machine joins with the old token, fetches the app and gets its secret": moved.get("node")
+        == newcomer.name,
         "every cluster is the same, down to its process": now == running,
     }
     print_table("After the restore", ["", "holds"], ([it, "yes" if holds else "NO"] for it, holds in checks.items()))

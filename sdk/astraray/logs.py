@@ -63,7 +63,9 @@ def query(
     for name in filter(None, (cluster, request_id)):
         if not (name.isascii() and len(name) <= 128):
             raise InvalidInput(f"{name[:40]!a} is neither a cluster nor a request's id")
-    return pb.ReadLogsRequest(app=app, version=version, cluster=cluster, request_id=request_id, since=since, tail=tail)
+    return pb.ReadLogsRequest(
+        app=app, version=version or 0, cluster=cluster or "", request_id=request_id or "", since=since or 0, tail=tail
+    )
 
 
 async def read(control: Control, request: pb.ReadLogsRequest, follow: bool) -> AsyncGenerator[LogLine]:

@@ -30,7 +30,7 @@ class Monitor:
     """Without an address it serves nothing, so a daemon need not ask whether it has one."""
 
     def __init__(self, address: tuple[str, int] | None = None) -> None:
-        self.sources: list[figures.Source] = [self._readiness]
+        self.sources: list[figures.Source] = []
         self.obstacle: Callable[[], str] = lambda: ""
         """Says why the daemon is not ready, once it has started. Empty if it is."""
         self.address = address
@@ -95,7 +95,8 @@ class Monitor:
             return 405, _TEXT, b"use GET\n"
         if path == b"/metrics":
             try:
-                return 200, figures.CONTENT_TYPE, figures.page(it for source in self.sources for it in source())
+                sources = self._readiness, *self.sources
+                return 200, figures.CONTENT_TYPE, figures.page(it for source in sources for it in source())
             except Exception:
                 log.exception("cannot collect the metrics")
                 return 500, _TEXT, b"cannot collect the metrics; see the daemon's log\n"

@@ -47,7 +47,7 @@ class Identity:
     ca: Path
     certificate: Path
     key: Path
-    presenters: WeakSet[Presenter] = field(default_factory=WeakSet, compare=False, repr=False)
+    presenters: WeakSet[Presenter] = field(default_factory=WeakSet, init=False, compare=False, repr=False)
 
     def lend(self, presenter: Presenter) -> None:
         """Give it the certificate now, and again after each renewal."""

@@ -107,8 +107,8 @@ def test_only_a_gateway_hears_of_other_apps_and_of_the_tokens_that_may_call():
     fleet.commit([Change(role, TokenCreated(role, role, f"{role}-hash"), "") for role in ("admin", "node")])
     client, gateway = Follower(fleet), Follower(fleet, app="")
     client.update(), gateway.update()
-    assert (set(client.table.apps), client.table.callers) == ({"ocr"}, set())
-    assert (set(gateway.table.apps), gateway.table.callers) == ({"ocr", "other"}, {"admin-hash"})
+    assert (set(client.table.apps), set(client.table.callers)) == ({"ocr"}, set())
+    assert (set(gateway.table.apps), set(gateway.table.callers)) == ({"ocr", "other"}, {"admin-hash"})
 
 
 def test_a_ticket_is_renewed_though_nothing_else_changes(monkeypatch):

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from astraray.errors import AppError, ClusterLost, DeadlineExceeded, HostCrashed, Overloaded, Timeout
-from astraray.views import Reply
+from astraray.replies import Reply
 from benchmarks.simulated_network import now
 from tests.routing.apps import outcomes, serving, simulated
 

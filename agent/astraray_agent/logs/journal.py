@@ -118,8 +118,8 @@ class Journal:
             lines.append(LogLine(time=time.time(), stream="raw", text=self._text(raw)))
         if header:
             kind, when, source, request = header.groups()
-            line = LogLine(time=float(when), stream=STREAMS[kind], source=self._text(source), request_id=request)
-            line.text = self._text(record[header.end() :])
+            line = LogLine(time=float(when), stream=STREAMS[kind], source=self._text(source))
+            line.request_id, line.text = request.decode(), self._text(record[header.end() :])
             lines.append(line)
         return lines
 

@@ -90,7 +90,7 @@ class OwnCertificate:
 
 
 class Https:
-    """TLS 1.2 or later, for any HTTP client. Each certificate gets a new context, since one keeps a key of each type."""
+    """TLS 1.2 or later, for any client. Each certificate gets a new context, since one keeps a key of each type."""
 
     def __init__(self, identity: tls.Identity) -> None:
         identity.lend(self)

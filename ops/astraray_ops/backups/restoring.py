@@ -76,7 +76,8 @@ async def restore(
     if not replace:
         await _refuse_to_overwrite(etcds)
     progress(Step("restore", f"putting the keys and the artifacts in {site.state}"))
-    _install_files(stage, site)
+    _install_shards(stage, site)
+    install_keys(stage, site)
     epoch = max([int(time.time() * 1000), _noted_epoch(site) + 1, *[await _epoch_in(it) + 1 for it in etcds]])
     held = [await Custody.take(reached.client, RESTORING) for reached in etcds]
     for number, (custody, source) in enumerate(zip(held, stage.header.etcds, strict=True)):
@@ -110,7 +111,7 @@ async def _refuse_to_overwrite(etcds: Sequence[Reached]) -> None:
             )
 
 
-def _install_files(stage: Stage, site: Site) -> None:
+def _install_shards(stage: Stage, site: Site) -> None:
     for path, _ in stage.shards.files():
         target = site.shards / path.relative_to(stage.shards.folder)
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -118,7 +119,10 @@ def _install_files(stage: Stage, site: Site) -> None:
             path.replace(target)
         except OSError:  # the shards have a disk of their own
             write_private(target, path.read_bytes())
-    # With the CA's certificate first, a folder that is half there is known to be this fleet's.
+
+
+def install_keys(stage: Stage, site: Site) -> None:
+    """With the CA's certificate first, a folder that is half there is known to be this fleet's."""
     for path in sorted(stage.keys_folder.iterdir(), key=lambda path: path.name != "ca.pem"):
         _install_key(path.read_bytes(), site.keys / path.name)
 

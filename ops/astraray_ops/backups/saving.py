@@ -84,7 +84,7 @@ async def _artifacts(root: Etcd, source: Source, shards: ShardStore) -> dict[str
     """Each with what names it. Of another format, whose values we may misread, we take all that the disk holds."""
     if source.format != FORMAT:
         return {artifact: "this server" for artifact in shards.marks() if shards.holds(artifact)}
-    named = {}
+    named: dict[str, str] = {}
     async for record in root.scan(_VERSIONS, source.revision):
         try:
             found = msgspec.json.decode(record.value, type=Version)

@@ -96,7 +96,7 @@ class Stage:
 
 
 @contextlib.contextmanager
-def staged(file: IO[bytes], state: Path) -> Iterator[Stage]:
+def staged(file: IO[bytes], state: Path, *, keep_shards: bool = True) -> Iterator[Stage]:
     """In the server's folder, so that the shards need only be moved."""
     for folder in (*reversed(state.parents[:2]), state):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -109,7 +109,7 @@ def staged(file: IO[bytes], state: Path) -> Iterator[Stage]:
         shutil.rmtree(folder, ignore_errors=True)  # what a killed run has left
         try:
             folder.mkdir(mode=0o700)
-            with contextlib.closing(Stage(folder, file)) as stage:
+            with contextlib.closing(Stage(folder, file, keep_shards=keep_shards)) as stage:
                 yield stage
         finally:
             shutil.rmtree(folder, ignore_errors=True)

@@ -36,7 +36,7 @@ def _urls(given: tuple[str, ...]) -> list[str]:
     "--certificate-lifetime",
     callback=options.duration,
     metavar="TIME",
-    help="Of the certificates that it signs, which renew themselves. Default: 30d.",
+    help="Of the certificates that it signs, which renew themselves. Default: 10d.",
 )
 @options.metrics
 def server(

@@ -130,8 +130,11 @@ def backup(
 @click.argument("file", type=click.File("rb"))
 @click.option("--replace", is_flag=True, help="Discard the state that etcd holds now.")
 @click.option("--check", is_flag=True, help="Only check that the file is whole, and say what it holds.")
+@click.option("--keys-only", is_flag=True, help="Only put the keys in place, to make a new etcd cluster with them.")
 @_on_site
-def restore(site: "Site", file: IO[bytes], replace: bool, check: bool, pool_etcd: Pools, as_json: bool) -> None:
+def restore(
+    site: "Site", file: IO[bytes], replace: bool, check: bool, keys_only: bool, pool_etcd: Pools, as_json: bool
+) -> None:
     """Bring back a fleet from a backup file, or with - from a pipe.
 
     Run it on one server's machine. Running servers, agents and gateways follow. If it is interrupted, run it again.
@@ -142,7 +145,7 @@ def restore(site: "Site", file: IO[bytes], replace: bool, check: bool, pool_etcd
 
     import msgspec
 
-    from astraray_ops.backups.restoring import check_fit, places
+    from astraray_ops.backups.restoring import check_fit, install_keys, places
     from astraray_ops.backups.restoring import restore as put_back
     from astraray_ops.backups.staging import Stage, checked, staged
     from astraray_ops.cli.output import print_json
@@ -159,6 +162,11 @@ def restore(site: "Site", file: IO[bytes], replace: bool, check: bool, pool_etcd
         raise InvalidInput("name a backup file, or pipe one to this command")
     if check:
         totals, more, said = checked(file), {}, "the backup is whole: made at {made}, with {what}"
+    elif keys_only:
+        with staged(file, site.state, keep_shards=False) as stage:
+            check_fit(stage, site)
+            install_keys(stage, site)
+        totals, more, said = stage.totals, {}, "restored only the keys of the backup of {made}"
     else:
         click.echo(f"restoring {'the local fleet' if site.local else f'the fleet of {site.state}'}", err=True)
         with staged(file, site.state) as stage:

@@ -8,7 +8,7 @@ import msgspec
 
 from astraray import values
 from astraray.errors import InvalidInput
-from astraray.views import Reply
+from astraray.replies import Reply
 
 MAX_TEXT = 200_000
 _FETCHING = re.compile(r"fetching the (?P<what>[^:]+)(?:: (?P<percent>\d+) % at (?P<how>.*))?")

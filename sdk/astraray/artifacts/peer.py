@@ -37,12 +37,16 @@ class Peer:
         self._waiters: Counter[str] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
         self._open = False
-        self._sent_before = 0
+        self._sent_before = self._received_before = 0
 
     @property
     def sent(self) -> int:
         """Bytes of shards, since it started."""
         return self._sent_before + sum(swarm.sent for swarm in self.swarms.values())
+
+    @property
+    def received(self) -> int:
+        return self._received_before + sum(swarm.received for swarm in self.swarms.values())
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
@@ -93,6 +97,7 @@ class Peer:
         finally:
             swarm.fail(ConnectionError("the transfer was stopped"))
             self._sent_before += swarm.sent
+            self._received_before += swarm.received
             if self.swarms.get(swarm.artifact) is swarm:
                 del self.swarms[swarm.artifact]
             self._ended(swarm)

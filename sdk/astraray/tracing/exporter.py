@@ -1,4 +1,4 @@
-"""Sends spans by OTLP from a thread of its own. If the endpoint is slow or away, spans are dropped and no request waits."""
+"""Sends spans by OTLP from a thread of its own. If the endpoint is slow, spans are dropped and no request waits."""
 
 import atexit
 import gzip

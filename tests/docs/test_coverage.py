@@ -7,12 +7,10 @@ import pytest
 
 from tests.fleet.conftest import home
 from tests.fleet.homes import REPOSITORY
-from tests.pages import NOT_RUN, Page, blocks
+from tests.pages import NOT_RUN, PAGES, Page, blocks
 
 __all__ = ["home"]
-PAGES = ("ops/runbooks/*.md",)
 _OTHER_LANGUAGES = {"text", "json", "toml", "yaml", "ini", "python", "promql"}
-_PAGES = [str(path.relative_to(REPOSITORY)) for pattern in PAGES for path in sorted(REPOSITORY.glob(pattern))]
 
 
 def _followed(sources):
@@ -35,12 +33,12 @@ def followed():
     return list(_followed(path.read_text() for path in (REPOSITORY / "tests").glob("**/*.py")))
 
 
-@pytest.mark.parametrize("page", _PAGES)
+@pytest.mark.parametrize("page", PAGES)
 def test_some_test_runs_each_block_of_commands(page, followed):
     assert not _unrun(page, followed), f"run these with tests.pages.Page, or start them with `{NOT_RUN}REASON`"
 
 
-@pytest.mark.parametrize("page", _PAGES)
+@pytest.mark.parametrize("page", PAGES)
 def test_commands_cannot_hide_and_all_of_them_parse(page):
     for block in blocks(page):
         assert block.language in {"sh", *_OTHER_LANGUAGES}, f"{block}: commands are `sh`, and output is `text`"
