@@ -15,7 +15,7 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/astraray run examples/ocr examples/ocr/pages/*.png
+	$(BIN)/python -u examples/ocr/demo.py
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)

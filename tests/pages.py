@@ -126,6 +126,6 @@ class Page:
             examples = "|".join(map(re.escape, sorted(self.swap, key=len, reverse=True)))
             script = re.sub(examples, lambda found: str(self.swap[found[0]]), script)
         prelude = _PRELUDE.format(memory=self._memory) if remember else f". {self._memory}\n"
-        env = {"PATH": f"{Path(sys.executable).parent}:{self.home.env['PATH']}"}
+        env = {"PATH": f"{Path(sys.executable).parent}:{self.home.env['PATH']}", "no_proxy": "*"}
         env |= {name: str(value) for name, value in self.env.items()}
         return self.home.start(prelude + script, program=_BASH, env=env, **options)

@@ -65,7 +65,7 @@ class KubeCluster:
 
     async def start_controllers(self) -> None:
         """Those that turn a chart's workloads into pods, and count them against quotas."""
-        names = "deployment,replicaset,statefulset,resourcequota"
+        names = "deployment,replicaset,statefulset,resourcequota,persistentvolume-binder"
         flags = {"kubeconfig": self.kubeconfig, "leader-elect": "false", "secure-port": 0, "controllers": names}
         await self.start("kube-controller-manager", flags)
 

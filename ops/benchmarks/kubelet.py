@@ -305,7 +305,8 @@ async def kubelet(
     the node labels, taints or other sizes. Pods reach it through the real scheduler, which this starts."""
     size = {"cpu": "256", "memory": "1Ti", "ephemeral-storage": "10Ti", "pods": str(len(machines))}
     status = {"capacity": size, "allocatable": size, "conditions": [{"type": "Ready", "status": "True"}]}
-    node = {"metadata": {"name": name, "labels": {"kubernetes.io/os": "linux"}}, "spec": {}, "status": status}
+    labels = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
+    node = {"metadata": {"name": name, "labels": labels}, "spec": {}, "status": status}
     adjust(node)
     await cluster.ask("POST", "/api/v1/nodes", node)
     if "kube-scheduler" not in cluster.programs:

@@ -199,7 +199,8 @@ class ProductionFleet:
             name: {"kubeconfig": str(provider.write(name, cluster.kubeconfig.read_bytes())), "labels": {"zone": name}}
             for name, cluster in self.kubernetes.items()
         }
-        pods = {"cpu": {"cpus": 1, "memory": "2GiB", "spare": SPARE_PODS, "max": _MOST_PODS}}
+        size = {"cpus": 1, "memory": "2GiB", "flags": ["--priority=normal"]}
+        pods = {"cpu": {**size, "spare": SPARE_PODS, "max": _MOST_PODS}}
         settings = json.dumps({"image": "astraray", "clusters": clusters, "pods": pods})
         await provider.start("kubernetes", provider.write("pods.yaml", settings.encode()), join=token)
         await provider.ready()

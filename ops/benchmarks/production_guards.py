@@ -259,7 +259,7 @@ async def _greet(address: str, ca: str, name: str, shown: Pass, *greetings: Mess
             for greeting in greetings:
                 link.send(greeting)
             answer, _ = await asyncio.wait_for(link.receive(MAX_INDEX), _SECONDS)
-            return answer["t"] != transfer.Refusal.__name__
+            return bool(answer["t"] != transfer.Refusal.__name__)
     return False
 
 

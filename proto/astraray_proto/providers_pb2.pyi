@@ -94,7 +94,7 @@ class SurveyRequest(_message.Message):
     def offers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Offer]: ...
     @_builtins.property
     def leaving(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Nodes to drain, each with the reason. One without the label `provider` is left alone."""
+        """Nodes to drain, each with the reason. One with no reason, or without the label `provider`, is only reported on."""
 
     def __init__(
         self,

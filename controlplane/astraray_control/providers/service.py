@@ -31,7 +31,7 @@ _Runtimes = list[tuple[str, Collection[Need]]]
 
 
 def drains(world: World, leaving: Mapping[str, str]) -> list[Step]:
-    nodes = filter(None, map(world.pool[Node].get, leaving))
+    nodes = filter(None, (world.pool[Node].get(name) for name, why in leaving.items() if why))
     due = (node for node in nodes if node.machine.label("provider") and not (node.draining or node.lost))
     return [[Change(node.name, NodeDrained(), leaving[node.name][:300])] for node in due]
 

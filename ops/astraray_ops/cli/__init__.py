@@ -23,8 +23,11 @@ from astraray_ops.cli import (
     doctor,
     fleets,
     installing,
+    kubernetes,
     logs,
+    options,
     secrets,
+    starting,
     upkeep,
 )
 
@@ -32,14 +35,15 @@ _MOST_FILES = 65536
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.option("--fleet", metavar="NAME|FILE", help="The fleet to use. Default: $ASTRARAY_FLEET, else the local one.")
+@options.fleet
 @click.version_option(package_name="astra-ray", prog_name="astraray")
 def astraray(fleet: str | None) -> None:
     """Turn a Ray script into a reliable service on machines that may vanish.
 
     \b
-    Try an app once:   astraray run examples/hello --data '"Ada"'
-    Keep it running:   astraray up && astraray deploy examples/hello
+    Make an app:       astraray init myapp
+    Try it once:       astraray run myapp --data '"some words"'
+    Keep it running:   astraray up && astraray deploy myapp
     """
     if fleet:
         os.environ["ASTRARAY_FLEET"] = fleet
@@ -57,8 +61,10 @@ for module in (
     doctor,
     fleets,
     installing,
+    kubernetes,
     logs,
     secrets,
+    starting,
 ):
     for command in module.COMMANDS:
         astraray.add_command(command)

@@ -8,20 +8,20 @@ from typing import Any, TypeVar
 
 import click
 
+from astraray.errors import InvalidInput
+from astraray_agent.labels import check_labels
 from astraray_ops.cli import joining, options
 
 F = TypeVar("F", bound=Callable[..., Any])
-_LABEL = re.compile(r"([\w./-]{1,63})=([\w./:-]{1,63})", re.ASCII)
-_MAX_LABELS = 32
 
 
 def _labels(context: click.Context, parameter: click.Parameter, words: tuple[str, ...]) -> dict[str, str]:
-    if len(words) > _MAX_LABELS:
-        raise click.BadParameter(f"a node has at most {_MAX_LABELS} labels")
-    for word in words:
-        if not _LABEL.fullmatch(word):
-            raise click.BadParameter(f"{word!r} is not KEY=VALUE, each of up to 63 letters, digits and . _ - /")
-    return dict(word.split("=") for word in words)
+    labels = dict(word.partition("=")[::2] for word in words)
+    try:
+        check_labels(labels)
+    except InvalidInput as error:
+        raise click.BadParameter(str(error)) from None
+    return labels
 
 
 def _rate(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:

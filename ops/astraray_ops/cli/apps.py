@@ -33,7 +33,7 @@ def deploy(folder: Path, check: bool, wait: bool, timeout: float, fleet: str | N
 
 
 @click.command()
-@click.argument("app")
+@options.app
 @click.option("--clusters", type=int, metavar="N", help="A fixed number of clusters.")
 @click.option("--min", "low", type=int, metavar="N", help="The fewest clusters, when following the load.")
 @click.option("--max", "high", type=int, metavar="N", help="The most clusters, when following the load.")
@@ -71,7 +71,7 @@ def scale(
 
 
 @click.command()
-@click.argument("app")
+@options.app
 @options.wait
 @options.timeout
 @options.fleet
@@ -88,7 +88,7 @@ def rollback(app: str, wait: bool, timeout: float, fleet: str | None) -> None:
 
 
 @click.command()
-@click.argument("app")
+@options.app
 @options.wait
 @options.timeout
 @options.fleet
@@ -103,7 +103,7 @@ def delete(app: str, wait: bool, timeout: float, fleet: str | None) -> None:
 
 
 @click.command()
-@click.argument("app", required=False)
+@options.any_app
 @options.as_json
 @options.fleet
 def status(app: str | None, as_json: bool, fleet: str | None) -> None:
@@ -127,7 +127,7 @@ def status(app: str | None, as_json: bool, fleet: str | None) -> None:
 
 
 @click.command()
-@click.argument("app", required=False)
+@options.any_app
 @click.option("--limit", type=click.IntRange(1, 100_000), default=100, metavar="N", help="How many of the latest.")
 @options.as_json
 @options.fleet

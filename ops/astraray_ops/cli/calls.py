@@ -91,7 +91,7 @@ def run(
 
 
 @click.command()
-@click.argument("app")
+@options.app
 @click.argument("file", required=False, type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path))
 @options.data
 @options.deadline
@@ -136,7 +136,7 @@ def call(
 
 
 @click.command("map")
-@click.argument("app")
+@options.app
 @click.argument("paths", metavar="[PATH]...", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option(
     "--inputs",

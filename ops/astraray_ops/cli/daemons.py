@@ -14,10 +14,6 @@ _PORT = click.IntRange(1, 65530)
 _listen = click.option("--listen", default="127.0.0.1", show_default=True, metavar="IP", help="Where to listen.")
 
 
-def _urls(given: tuple[str, ...]) -> list[str]:
-    return [url.strip() for urls in given for url in urls.split(",") if url.strip()]
-
-
 @click.command()
 @options.state
 @_listen
@@ -78,7 +74,7 @@ def server(
     check_name("pool", pool)
     if certificate_lifetime is not None and not 10 <= certificate_lifetime <= 366 * 86400:
         raise click.BadParameter("it is from 10s to 1y", param_hint="--certificate-lifetime")
-    endpoints, pool_endpoints = _urls(etcd) or [own_etcd.endpoint(port + 3)], _urls(pool_etcd)
+    endpoints, pool_endpoints = options.urls(etcd) or [own_etcd.endpoint(port + 3)], options.urls(pool_etcd)
     if set(pool_endpoints) & set(endpoints):
         pool_endpoints = []
     # A large pool is millions of long-lived objects, which the collector would walk again and again.
@@ -88,7 +84,7 @@ def server(
 
     async def start(ready: Callable[[], None]) -> None:
         # An etcd that trusts the fleet's own CA would never trust keys that are made only now.
-        on_our_ca = not etcd_cert and any(url.startswith("https://") for url in _urls(etcd))
+        on_our_ca = not etcd_cert and any(url.startswith("https://") for url in options.urls(etcd))
         secrets = (existing_keys if on_our_ca else Keys)(keys or state / "keys")
         secrets.lifetime = certificate_lifetime or secrets.lifetime
         files = [etcd_ca, etcd_cert, etcd_key]

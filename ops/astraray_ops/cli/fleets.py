@@ -9,7 +9,7 @@ import click
 
 from astraray import folders
 from astraray.errors import DeadlineExceeded, InvalidInput
-from astraray_ops.cli import options
+from astraray_ops.cli import completing, options
 
 if TYPE_CHECKING:
     from astraray import Node
@@ -112,7 +112,7 @@ def _row(node: "Node") -> list[object]:
 
 
 @click.command()
-@click.argument("node", required=False)
+@click.argument("node", required=False, shell_complete=completing.nodes)
 @click.option("--undo", is_flag=True, help="Put a NODE that was drained by name back in use.")
 @click.option("--state", type=options.PATH, metavar="DIR", help="Without a NODE: the agent's state folder.")
 @options.wait

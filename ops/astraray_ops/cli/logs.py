@@ -38,7 +38,7 @@ def describe(line: "LogLine") -> str:
 
 
 @click.command()
-@click.argument("app")
+@options.app
 @click.option("-f", "--follow", is_flag=True, help="Go on printing new lines.")
 @click.option("--version", type=int, metavar="N", help="Only this version's lines.")
 @click.option("--cluster", metavar="ID", help="Only this cluster's.")

@@ -2,12 +2,14 @@
 
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from astraray import folders
+from astraray_ops.cli import completing
 
 if TYPE_CHECKING:
     from astraray import Fleet
@@ -43,6 +45,10 @@ def duration(context: click.Context, parameter: click.Parameter, text: str | Non
     return float(found[1]) * _UNITS[found[2]]
 
 
+def urls(given: Iterable[str]) -> list[str]:
+    return [url.strip() for text in given for url in text.split(",") if url.strip()]
+
+
 def _address(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[str, int] | None:
     if text is None:
         return None
@@ -55,7 +61,14 @@ def _address(context: click.Context, parameter: click.Parameter, text: str | Non
 PATH = click.Path(path_type=Path)
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
-fleet = click.option("--fleet", metavar="NAME|FILE", help="A saved fleet, or a credentials file.")
+app = click.argument("app", shell_complete=completing.apps)
+any_app = click.argument("app", required=False, shell_complete=completing.apps)
+fleet = click.option(
+    "--fleet",
+    metavar="NAME|FILE",
+    shell_complete=completing.fleets,
+    help="A saved fleet, or a credentials file. Default: $ASTRARAY_FLEET, else the local one.",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 wait = click.option("--wait/--no-wait", default=True, help="Whether to wait until it has taken effect.")
 timeout = click.option("--timeout", type=Positive(), default=3600, metavar="SECONDS", help="How long to wait.")

@@ -20,12 +20,8 @@ if TYPE_CHECKING:
 Pools = dict[str, list[str]]
 
 
-def _urls(text: str) -> list[str]:
-    return [url.strip() for url in text.split(",") if url.strip()]
-
-
 def _pools(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> Pools:
-    pools = {name.strip(): _urls(urls) for name, _, urls in (text.partition("=") for text in given)}
+    pools = {name.strip(): options.urls([urls]) for name, _, urls in (text.partition("=") for text in given)}
     if not all(pools) or not all(pools.values()):
         raise click.BadParameter("write POOL=URL, or POOL=URL,URL,URL")
     return pools
@@ -45,7 +41,7 @@ def _on_site(command: Callable[..., Any]) -> Callable[..., Any]:
         from astraray_ops.etcd_reach import Site
 
         files = [rest.pop(name) for name in ("etcd_ca", "etcd_cert", "etcd_key")]
-        return command(Site.choose(state, keys, _urls(",".join(etcd)), files), **rest)
+        return command(Site.choose(state, keys, options.urls(etcd), files), **rest)
 
     return on_site
 
@@ -160,6 +156,7 @@ def restore(
 
     if file.isatty():
         raise InvalidInput("name a backup file, or pipe one to this command")
+    more: dict[str, int]
     if check:
         totals, more, said = checked(file), {}, "the backup is whole: made at {made}, with {what}"
     elif keys_only:

@@ -1,0 +1,1 @@
+"""`astraray kubernetes`: a provider that keeps nodes as pods, in any number of Kubernetes clusters."""

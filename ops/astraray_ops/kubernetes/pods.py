@@ -1,0 +1,164 @@
+"""What an agent's pod looks like, and what the provider reads from one."""
+
+import hashlib
+import json
+import math
+from typing import Any, NamedTuple
+
+from astraray.sizes import parse_size
+from astraray_agent.gpu_types import speed_of
+from astraray_ops.kubernetes.settings import Kind, Settings
+from astraray_proto.internal_pb2 import Machine
+
+Json = dict[str, Any]
+OWNER, _KIND, _REVISION = "astraray/owner", "astraray/kind", "astraray/revision"
+TOKEN_KEY = "token"
+_HOME, _USER, _PROBE_PORT = "/var/lib/astraray", 10001, 7490
+_AGENT_MEMORY = 256 * 2**20
+_ARCHITECTURES = {"linux-64": "amd64", "linux-aarch64": "arm64"}
+_USUAL_WAITS = ("ContainerCreating", "PodInitializing")
+
+
+class Pod(NamedTuple):
+    name: str
+    """Its node's, too."""
+    kind: str
+    revision: str
+    doomed: str = ""
+    """Why Kubernetes is about to end it."""
+    deleted: bool = False
+    finished: bool = False
+    stuck: str = ""
+    """Why it does not start."""
+
+    @classmethod
+    def of(cls, pod: Json) -> "Pod":
+        metadata, status = pod["metadata"], pod.get("status", {})
+        conditions = {(it["type"], it["status"]): it for it in status.get("conditions", ())}
+        deleted = "deletionTimestamp" in metadata
+        doomed = "its pod is being deleted" * deleted
+        if disruption := conditions.get(("DisruptionTarget", "True")):
+            doomed = f"its pod is being disrupted ({disruption.get('reason', 'no reason given')})"
+        waits = [it.get("state", {}).get("waiting") for it in status.get("containerStatuses", ())]
+        stuck = (
+            f"{it.get('reason')}: {it.get('message', '')}"
+            for it in (conditions.get(("PodScheduled", "False")), *waits)
+            if it and it.get("reason") not in _USUAL_WAITS
+        )
+        kind, revision = (metadata["labels"].get(label, "") for label in (_KIND, _REVISION))
+        finished = status.get("phase") in ("Failed", "Succeeded")
+        return cls(metadata["name"], kind, revision, doomed, deleted, finished, next(stuck, ""))
+
+
+def owner_of(settings: Settings, cluster: str) -> str:
+    return f"{settings.name}.{cluster}"
+
+
+def secret_of(settings: Settings) -> str:
+    return f"{settings.name}-join"
+
+
+def revision_of(template: Json) -> str:
+    return str(template["metadata"]["labels"][_REVISION])
+
+
+def machine_of(settings: Settings, cluster: str, kind: Kind) -> Machine:
+    """What such a pod's agent will say of itself."""
+    return Machine(
+        pool=settings.pool,
+        platform=kind.platform,
+        cpus=kind.cpus,
+        memory=parse_size(kind.memory),
+        gpus=kind.gpus,
+        gpu_type=kind.gpu_type,
+        gpu_speed=speed_of(kind.gpu_type),
+        gpu_memory=parse_size(kind.gpu_memory),
+        labels=settings.labels_of(cluster, kind),
+        stable=kind.stable,
+    )
+
+
+def template_of(settings: Settings, cluster: str, name: str) -> Json:
+    """It meets the restricted level of Pod Security, and has no credential for Kubernetes."""
+    kind = settings.pods[name]
+    spec = {
+        "containers": [_merged(_container(settings, cluster, kind), kind.container)],
+        "nodeSelector": {"kubernetes.io/os": "linux", "kubernetes.io/arch": _ARCHITECTURES[kind.platform]},
+        "terminationGracePeriodSeconds": math.ceil(kind.drain_timeout) + 10,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {
+            **dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), _USER),
+            "runAsNonRoot": True,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "volumes": [
+            {"name": "home", "emptyDir": {}},
+            {"name": "tmp", "emptyDir": {}},
+            {"name": "shm", "emptyDir": {"medium": "Memory"}},
+        ],
+    }
+    metadata = {
+        "generateName": f"{cluster}-{name}-",
+        "labels": {"app.kubernetes.io/name": "astraray", "app.kubernetes.io/component": "agent"},
+        # The cluster autoscaler would never remove a machine that has a pod with no controller.
+        "annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": str(not kind.stable).lower()},
+    }
+    pod: Json = _merged({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}, kind.pod)
+    revision = hashlib.sha256(json.dumps(pod, sort_keys=True, default=str).encode()).hexdigest()[:10]
+    labels = {OWNER: owner_of(settings, cluster), _KIND: name, _REVISION: revision}
+    return dict(_merged(pod, {"metadata": {"labels": labels}}))
+
+
+def _container(settings: Settings, cluster: str, kind: Kind) -> Json:
+    memory, disk = parse_size(kind.memory), parse_size(kind.disk)
+    flags = [
+        *("--name=$(POD_NAME)", "--address=$(POD_IP)", f"--metrics=$(POD_IP):{_PROBE_PORT}", "--warm"),
+        *(f"--pool={settings.pool}", f"--cpus={kind.cpus}", f"--memory={memory}B", f"--gpus={kind.gpus}"),
+        *(f"--cache-limit={disk * 3 // 4}B", f"--drain-timeout={kind.drain_timeout}"),
+        *(f"--label={key}={value}" for key, value in sorted(settings.labels_of(cluster, kind).items())),
+        *["--stable"] * kind.stable,
+        *[f"--gpu-type={kind.gpu_type}"] * bool(kind.gpu_type),
+        *kind.flags,
+    ]
+    # CPU has no limit, since throttling would delay heartbeats.
+    limits = {"memory": str(memory + _AGENT_MEMORY)} | ({kind.gpu_resource: str(kind.gpus)} if kind.gpus else {})
+    requests = limits | {"cpu": f"{round(kind.cpus * 1000)}m", "ephemeral-storage": str(disk)}
+    mounts = {"home": _HOME, "tmp": "/tmp", "shm": "/dev/shm"}
+
+    def probe(path: str, period: int, failures: int) -> Json:
+        get = {"path": path, "port": "metrics"}
+        return {"httpGet": get, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
+
+    return {
+        "name": "agent",
+        "image": settings.image,
+        "args": ["agent", *flags],
+        "env": [
+            {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+            {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            {"name": "ASTRARAY_JOIN", "valueFrom": {"secretKeyRef": {"name": secret_of(settings), "key": TOKEN_KEY}}},
+            {"name": "ASTRARAY_HOME", "value": _HOME},
+            {"name": "ASTRARAY_CACHE", "value": f"{_HOME}/cache"},
+            {"name": "HOME", "value": _HOME},
+        ],
+        "ports": [{"name": "metrics", "containerPort": _PROBE_PORT}],
+        "resources": {"requests": requests, "limits": limits},
+        "lifecycle": {"preStop": {"exec": {"command": ["astraray", "drain"]}}},
+        "startupProbe": probe("/healthz", 2, 150),
+        "livenessProbe": probe("/healthz", 10, 6),
+        "readinessProbe": probe("/readyz", 5, 1),
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "volumeMounts": [{"name": name, "mountPath": path} for name, path in mounts.items()],
+    }
+
+
+def _merged(ours: Any, theirs: Any) -> Any:
+    """Maps are merged and lists are joined. Elsewhere the operator's value wins."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | {key: _merged(ours.get(key), value) for key, value in theirs.items()}
+    return ours + theirs if isinstance(ours, list) and isinstance(theirs, list) else theirs

@@ -1,0 +1,72 @@
+{{- with .Values.server }}
+{{- if .replicas }}
+{{- if and (gt (int .replicas) 1) (not (and .etcd .keysSecret)) }}
+{{- fail "several servers need `server.etcd` and `server.keysSecret`" }}
+{{- end }}
+{{- $me := list $ "server" }}
+{{- $name := printf "%s-server" $.Release.Name }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {{- include "astraray.labels" $me | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $name }}
+spec:
+  replicas: {{ .replicas }}
+  serviceName: {{ $name }}
+  selector:
+    matchLabels: {{- include "astraray.labels" $me | nindent 6 }}
+  volumeClaimTemplates:
+    - metadata: {name: home}
+      spec:
+        accessModes: [ReadWriteOnce]
+        storageClassName: {{ toJson .storageClass }}
+        resources: {requests: {storage: {{ quote .storage }}}}
+  template:
+    metadata:
+      labels: {{- include "astraray.labels" $me | nindent 8 }}
+    spec:
+      {{- include "astraray.pod" $me | nindent 6 }}
+      nodeSelector: {{ toJson .nodeSelector }}
+      containers:
+        - {{- include "astraray.container" $me | nindent 10 }}
+          args:
+            - server
+            - --name=$(POD_NAME)
+            - --listen=$(POD_IP)
+            - --advertise={{ .advertise | default (printf "$(POD_NAME).%s.%s.svc" $name $.Release.Namespace) }}
+            - --metrics=$(POD_IP):7490
+            {{- range .etcd }}
+            - --etcd={{ . }}
+            {{- end }}
+            {{- if .keysSecret }}
+            - --keys=/etc/astraray
+            {{- end }}
+            {{- range .flags }}
+            - {{ quote . }}
+            {{- end }}
+          ports:
+            - {name: api, containerPort: 7400}
+            - {name: members, containerPort: 7401}
+            - {name: shards, containerPort: 7402}
+            - {name: metrics, containerPort: 7490}
+          volumeMounts:
+            - {name: home, mountPath: /var/lib/astraray}
+            - {name: tmp, mountPath: /tmp}
+            {{- if .keysSecret }}
+            - {name: keys, mountPath: /etc/astraray, readOnly: true}
+            {{- end }}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- if .keysSecret }}
+        - {name: keys, secret: {secretName: {{ quote .keysSecret }}}}
+        {{- end }}
+{{- end }}
+{{- end }}
