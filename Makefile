@@ -4,7 +4,7 @@ READY := .venv/.ready
 PROTO_OUT ?= proto
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint format proto proto-check pins
+.PHONY: install demo test lint format proto proto-check record-release fuzz pins
 
 install: $(READY)
 
@@ -38,6 +38,14 @@ proto-check: $(READY)
 	rm -rf build/proto && mkdir -p build/proto
 	$(MAKE) --no-print-directory proto PROTO_OUT=build/proto
 	for made in build/proto/astraray_proto/*; do diff -q $$made $${made#build/} || exit 1; done
+
+# Records what this release offers and stores, for the tests that hold later ones to it.
+record-release: $(READY)
+	PYTHONPATH=ops $(BIN)/python -m tests.upgrades.record
+
+fuzz: $(READY)
+	$(BIN)/python -m pip install --quiet atheris
+	$(BIN)/python -m tests.fuzz.run $(ARGS)
 
 pins:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \

@@ -31,8 +31,8 @@ _PIECE = re.compile(
     re.M | re.S,
 )
 _BASH = ("bash", "-euo", "pipefail", "-c")
-# As in the reader's one terminal, variables and the working folder last from block to block.
-_PRELUDE = """set -a; . {memory}; trap '{{ export -p; printf "cd %q\\n" "$PWD"; }} > {memory}' EXIT\n"""
+# As in the reader's one terminal, variables, functions and the working folder last from block to block.
+_PRELUDE = """set -a; . {memory}; trap '{{ export -p; declare -f; printf "cd %q\\n" "$PWD"; }} > {memory}' EXIT\n"""
 
 
 class Block(NamedTuple):
@@ -125,6 +125,7 @@ class Page:
         if self.swap:
             examples = "|".join(map(re.escape, sorted(self.swap, key=len, reverse=True)))
             script = re.sub(examples, lambda found: str(self.swap[found[0]]), script)
+        assert "169.254." not in script, f"{block}: swap the metadata address for a mock's"
         prelude = _PRELUDE.format(memory=self._memory) if remember else f". {self._memory}\n"
         env = {"PATH": f"{Path(sys.executable).parent}:{self.home.env['PATH']}", "no_proxy": "*"}
         env |= {name: str(value) for name, value in self.env.items()}

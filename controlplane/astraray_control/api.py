@@ -43,15 +43,14 @@ from astraray_proto import api_pb2_grpc
 from astraray_proto.internal_pb2 import DrainFor, FitRequest
 
 RULES = {
-    "Describe": filtered((*CALLERS, "provider")),
+    "Describe": filtered(CALLERS),
     "GetApp": CALLERS,
     "ListApps": filtered(CALLERS),
     "WatchRoutes": filtered((*CALLERS, "gateway")),
     **dict.fromkeys(["CheckManifest", "PutArtifact", "FindModel", "Deploy", "ListEvents"], filtered(DEPLOYERS)),
     **dict.fromkeys(["Rollback", "Scale", "Delete"], DEPLOYERS),
-    **dict.fromkeys(["ListNodes", "CountNodes"], filtered((*DEPLOYERS, "provider"))),
-    "Drain": (*ADMINS, "provider"),
-    "Verify": ADMINS,
+    **dict.fromkeys(["ListNodes", "CountNodes"], filtered(DEPLOYERS)),
+    **dict.fromkeys(["Drain", "Verify"], ADMINS),
     "Join": JOINERS,
 }
 _NODE_STATES = ("ready", "suspect", "draining", "lost")

@@ -62,6 +62,14 @@ class Site:
             )
         return Keys(self.keys)
 
+    def hand_back(self) -> None:
+        """What root has written in a service's folder would be closed to the service."""
+        if os.geteuid() == 0 and self.state.exists() and (owner := self.state.stat()).st_uid:
+            for _, inner, files, folder in os.fwalk(self.state):
+                for name in (*inner, *files):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.chown(name, owner.st_uid, owner.st_gid, dir_fd=folder, follow_symlinks=False)
+
     @property
     def shards(self) -> Path:
         return self.state / "shards"

@@ -5,6 +5,7 @@ import pytest
 
 from astraray_control.ledger import Ledger
 from astraray_control.store.etcd import Etcd
+from astraray_control.store.formats import Superseded
 from tests.controlplane.servers import CA, TOKENS
 from tests.etcd import etcd_endpoints, small_etcd, three_etcds  # noqa: F401
 
@@ -21,7 +22,7 @@ def background(stack):
 
     async def stop(task):
         task.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
+        with contextlib.suppress(asyncio.CancelledError, Superseded):
             await task
 
     def start(coroutine):

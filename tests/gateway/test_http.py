@@ -15,6 +15,7 @@ from astraray import tls, values
 from astraray.certificates import Authority, new_key
 from astraray.credentials import token_hash
 from astraray.errors import InvalidInput
+from astraray.replies import Reply
 from astraray_control.gateway import calls as calls_module
 from astraray_control.gateway.calls import Calls
 from astraray_control.gateway.http import Routes
@@ -35,14 +36,15 @@ class Echoes:
     """Answers with what it is sent, but holds b"hold" until the test answers."""
 
     def __init__(self):
-        self.table = SimpleNamespace(callers={token_hash("good")})
+        self.table = SimpleNamespace(callers={token_hash("good"): ((), 0)}, apps={"echo"})
         self.begun, self.ended = [], []
 
     def router(self, app):
         return self
 
-    def begin(self, body, request_id, deadline, priority):
+    def begin(self, body, request_id, deadline, priority, trace):
         self.begun.append(request := SimpleNamespace(result=asyncio.get_running_loop().create_future(), body=body))
+        request.id = request_id
         if values.unpack(body) == b"bug":
             raise KeyError("a bug")
         if values.unpack(body) != b"hold":
@@ -50,7 +52,7 @@ class Echoes:
         return request
 
     def answer(self, request):
-        request.result.set_result((request.body, "", "cluster", 1))
+        request.result.set_result(Reply(request.body, "", request.id, "cluster", 1))
 
     def end(self, request):
         request.result.cancel()

@@ -30,7 +30,7 @@ def mapped(app, inputs):
     router = app.routers[0]
 
     async def send(body):
-        return (await app.request(values.unpack(body), priority="batch", router=router)).value
+        return await app.request(values.unpack(body), priority="batch", router=router)
 
     return map_items(aiter(inputs), send, lambda: router.chooser.slots)
 

@@ -88,9 +88,10 @@ class Mirror:
             await asyncio.sleep(0.1)
 
     async def _list(self) -> None:
+        marked = list(self.marks)  # one that comes meanwhile may be newer than this list
         _, revision = await self._etcd.get(ROOT)
         records = {record.key: record async for record in self._etcd.scan(ROOT, revision, skip=EVENTS)}
-        self._check((key, records.get(key)) for key in self.marks)
+        self._check((key, records.get(key)) for key in marked)
         for state in self._states:
             for ref in [ref for ref in state.refs() if state.key(*ref).encode() not in records]:
                 state.set(*ref, None)

@@ -10,7 +10,7 @@ from astraray_control.trends.series import STEPS, Trends
 from astraray_proto.trends_pb2 import GetTrendRequest, Trend
 from astraray_proto.trends_pb2_grpc import TrendsServicer
 
-RULES = {"GetTrend": ("admin",)}
+RULES = {"GetTrend": ("admin", "deployer", "caller")}
 
 
 @dataclass

@@ -13,6 +13,7 @@ import filelock
 import msgspec
 
 from astraray.artifacts.shards import ShardStore, is_name, name_of
+from astraray.credentials import LOCAL
 from astraray.errors import InvalidInput
 from astraray.folders import write_private
 from astraray_control.keys import Keys
@@ -98,7 +99,7 @@ class Stage:
 @contextlib.contextmanager
 def staged(file: IO[bytes], state: Path, *, keep_shards: bool = True) -> Iterator[Stage]:
     """In the server's folder, so that the shards need only be moved."""
-    for folder in (*reversed(state.parents[:2]), state):
+    for folder in (*reversed(state.parents[: 2 * (state.parent.name == LOCAL)]), state):  # a user's home is private
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = state / "restoring"
     try:

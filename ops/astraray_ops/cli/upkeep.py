@@ -41,7 +41,11 @@ def _on_site(command: Callable[..., Any]) -> Callable[..., Any]:
         from astraray_ops.etcd_reach import Site
 
         files = [rest.pop(name) for name in ("etcd_ca", "etcd_cert", "etcd_key")]
-        return command(Site.choose(state, keys, options.urls(etcd), files), **rest)
+        site = Site.choose(state, keys, options.urls(etcd), files)
+        try:
+            return command(site, **rest)
+        finally:
+            site.hand_back()
 
     return on_site
 

@@ -51,6 +51,9 @@ def main(order):
     reply = {name: os.environ[f"ASTRARAY_{name.upper()}"] for name in ("app", "version", "cluster", "node")}
     reply |= {"pid": os.getpid(), "id": request.id, "attempt": request.attempt, "echo": order.get("echo")}
     reply |= {"remaining": request.deadline - time.time()}
+    reply["traceparent"] = request.traceparent
+    if "say" in order:
+        print(order["say"])
     if "note" in order:
         note(order["note"])
     if "worker" in order:
