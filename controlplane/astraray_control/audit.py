@@ -57,7 +57,7 @@ class Audit:
         self._replay(*self._stream)
         for state in self._states:
             for kind, id in state.refs():
-                key, found = state.key(kind, id), state[kind][id]
+                key, found = state.key(kind, id), state[kind][id].as_recorded()
                 if (expected := self._replayed.pop(key, None)) is None:
                     self.problems.append(f"{key}: no event made it")
                 elif expected != found:

@@ -52,7 +52,8 @@ class Kubelet:
         """By name, all that it has ever run."""
 
     async def run(self) -> None:
-        query = {"watch": "1", "fieldSelector": f"spec.nodeName={self.name}"}
+        # From the cache as it is: on etcd 3.4, it cannot tell when it has caught up with "now".
+        query = {"watch": "1", "resourceVersion": "0", "fieldSelector": f"spec.nodeName={self.name}"}
         async with asyncio.TaskGroup() as tasks:
             while True:
                 with contextlib.suppress(aiohttp.ClientError):

@@ -1,4 +1,4 @@
-# Prometheus's alert rules for a fleet. tests/metrics/alerts.yml shows each of them firing.
+# Prometheus's alert rules for a fleet. tests/observing/troubles.yml shows each of them firing.
 # No rule fires for the loss of one evictable node: that is the normal case.
 groups:
   - name: astraray-control-plane
@@ -69,6 +69,14 @@ groups:
         annotations:
           summary: "{{ $value }} agent(s) run, but reach no server."
           runbook_url: ops/runbooks/nodes.md#a-node-is-suspect-or-lost
+
+      - alert: AstraRayProviderStuck
+        expr: max by (kubernetes) (astraray_provider_troubled == 1 or astraray_provider_connected == 0)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The provider gets no new pods in {{ $labels.kubernetes }}. Its log says why.
+          runbook_url: ops/runbooks/kubernetes.md#nodes-as-pods
 
       - alert: AstraRayDiskFilling
         expr: min by (job, instance) (astraray_disk_free_bytes / astraray_disk_bytes) < 0.05

@@ -46,8 +46,11 @@ def test_a_join_token_expires_pins_the_ca_and_cannot_take_a_name(daemons, tmp_pa
     assert "belongs to another machine" in refusal(join(daemons, "one", good, "twin"))
     daemons.cli("admin", "token", "revoke", "good")
     first.start().ready().kill()
-    join(daemons, "one", token(daemons, "heir", "node", "--node", "one"), "heir").ready()
-    assert "one" in refusal(first.start())
+    heir = join(daemons, "one", token(daemons, "heir", "node", "--node", "one"), "heir").ready()
+    assert "was revoked" in refusal(first.start())
+    daemons.cli("admin", "certificate", "revoke", "one")
+    assert "was revoked" in refusal(heir) and refusal(heir.start()).count("error: the certificate of one") == 2
+    join(daemons, "one", token(daemons, "again", "node"), "heir").ready()
 
 
 def test_certificates_renew_under_load_and_a_revoked_node_is_replaced(daemons, probe):
@@ -67,8 +70,6 @@ def test_certificates_renew_under_load_and_a_revoked_node_is_replaced(daemons, p
         daemons.cli("admin", "certificate", "revoke", head)
         assert "was revoked" in refusal(agents[head])
         serving(app, 1, but=[cluster.id])
-    assert "was revoked" in refusal(agents[head].start())
-    join(daemons, head, token(daemons, "again", "node")).ready()
 
 
 def test_login_saves_a_fleet_for_the_cli_and_the_sdk(daemons, tmp_path):

@@ -113,10 +113,11 @@ def test_a_token_for_one_app_sees_and_changes_no_other_and_its_revocation_ends_i
     assert ("Deployed", "team") in {(it.type, it.by) for it in team.events("ours")}
     for forbidden in (
         *(other.call, other.status, other.rollback, other.delete, lambda: other.scale(0), lambda: list(other.logs())),
-        *(lambda: team.deploy(theirs.folder, check=False), lambda: team.events("theirs"), team.events),
+        *(lambda: team.deploy(theirs.folder, check=False), lambda: team.events("theirs")),
     ):
         with pytest.raises(PermissionDenied):
             forbidden()
+    assert "theirs" not in repr(team.events())
     assert not [claim for node in team.nodes() for claim in node.claims if claim.startswith("theirs")]
     gateway = fleet.gateway._replace(token=token)
     until(lambda: gateway.post("ours").status == 200)

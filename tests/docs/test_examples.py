@@ -9,11 +9,11 @@ import signal
 import pytest
 
 import astraray
-from tests.fleet.conftest import daemons, fleet, local, shared
+from tests.fleet.conftest import daemons, fleet, home, local, shared
 from tests.fleet.homes import REPOSITORY, until
 from tests.pages import Page, blocks
 
-__all__ = ["daemons", "fleet", "local", "shared"]
+__all__ = ["daemons", "fleet", "home", "local", "shared"]
 PAGE = REPOSITORY / "examples/ocr/pages/bread.png"
 WORDS = PAGE.with_suffix(".txt").read_text().split()
 
@@ -94,6 +94,24 @@ def test_artifacts(fleet, python):
         assert "gpu" in page.run_rest()[-1].stdout
     python(fleet, "docs/artifacts.md", "fleet.put", fleet=fleet.sdk)
     assert [(fleet.folder / name / "a.bin").read_bytes() for name in ("other", "copy")] == [b"weights"] * 2
+
+
+def test_access_secrets_and_logs(fleet):
+    fleet.sdk.deploy(REPOSITORY / "examples/hello")
+    (fleet.folder / "token.txt").write_text("a secret\n")
+    with Page(fleet, "docs/access.md", swap={"fleet.example.com": fleet.sdk.servers[0]}) as page:
+        assert "as ci (deployer of ocr)\nno apps" in page.run().stdout
+    with Page(fleet, "docs/secrets.md") as page:
+        assert "HF_TOKEN" in page.run().stdout
+    with Page(fleet, "docs/observing.md") as page:
+        assert "request first: hello." in page.run_rest()[0].stderr
+
+
+def test_the_examples_own_pages(home):
+    with Page(home, "examples/ocr/README.md", swap={"astraray run": "cd examples/ocr; astraray run"}) as page:
+        assert " ".join(WORDS) in " ".join(page.run().stdout.split())
+    with Page(home, "examples/embed/README.md", swap={"astraray run": "cd examples/embed; astraray run"}) as page:
+        assert "[" in page.run().stdout
 
 
 def test_a_node_in_a_pool_describes_itself(daemons):

@@ -58,7 +58,7 @@ def main(order):
             print(("x" * 99 + "\n") * 1000, end="")
     if "leak" in order:
         print("the key is", os.environ["KEY"])
-        os.write(2, f"{'.' * 8180}{os.environ['KEY']}\n".encode())
+        os.write(2, f"{'.' * 8180}{os.environ['KEY']} and more\n".encode())
         raise ValueError(f"bad key {os.environ['KEY']}")
     if "raise" in order:
         raise ValueError(order["raise"])

@@ -14,7 +14,7 @@ RATE, BURST = 128 * 2**10, 2**20
 """Bytes a second, and at once. A line counts as its record and `_LINE_COST` more."""
 MAX_WAITING = 2**20
 _LINE_COST = 64
-_REQUEST_IN_HEADER = re.compile(rb"\x1f([!-~]{1,128})\x1f")
+_REQUEST_IN_HEADER = re.compile(rb"\x1e[\w.]{1,20}\x1f[^\x1f\n]{0,200}\x1f([!-~]{1,128})\x1f")
 _REQUESTS_COUNTED = 16
 _TAIL_BYTES, _TAIL_LINES = 4000, 30
 

@@ -8,7 +8,7 @@ from astraray.errors import PermissionDenied
 from astraray.manifest import Manifest, check_name, check_secret_name
 from astraray.secrets import check_value
 from astraray_control import commands
-from astraray_control.access import Context, caller
+from astraray_control.access import DEPLOYERS, Context, caller, filtered
 from astraray_control.keys import Keys
 from astraray_control.ledger import Ledger
 from astraray_control.model.apps import App, Version
@@ -20,7 +20,7 @@ from astraray_control.vault import decisions
 from astraray_proto import secrets_pb2 as pb
 from astraray_proto import secrets_pb2_grpc
 
-RULES = dict.fromkeys(["SetSecret", "ListSecrets", "DeleteSecret"], ("admin", "deployer"))
+RULES = dict.fromkeys(["SetSecret", "ListSecrets", "DeleteSecret"], filtered(DEPLOYERS))
 
 
 async def check_secrets(ledger: Ledger, manifest: Manifest) -> None:

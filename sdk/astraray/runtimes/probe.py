@@ -83,6 +83,15 @@ def stop_at_absent_models(context: Any) -> None:
     context.model_path = model_path
 
 
+def stop_at_secrets() -> None:
+    """Only the fleet has their values."""
+    names, kind = os.environ.get("ASTRARAY_SECRETS", "").split(","), type(os.environ)
+    for name in filter(None, names):
+        os.environ.pop(name, None)
+    original = kind.__getitem__
+    kind.__getitem__ = lambda self, key: cannot_tell() if key in names else original(self, key)  # type: ignore[method-assign]
+
+
 class AfterImport:
     """Changes a module if the app imports it, and only then: Ray takes half a second to load."""
 
@@ -231,6 +240,7 @@ def main(verdict: str, entrypoint: str, warmup: str) -> None:
     sys.meta_path[:0] = [AfterImport("ray", disarm_ray), AfterImport("subprocess", keep_children_in_group)]
     sys.meta_path.insert(0, AfterImport("astraray.context", stop_at_absent_models))
     os.setsid = os.setpgrp = lambda: None
+    stop_at_secrets()
     sys.addaudithook(stop_at_the_network)
     check(entrypoint, warmup)
     conclude()

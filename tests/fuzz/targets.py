@@ -1,0 +1,165 @@
+"""Our own parsers, each with sample inputs. A target returns on good input and on a clear refusal, and else raises."""
+
+import contextlib
+import io
+import os
+import socket
+import stat
+import tarfile
+import tempfile
+from pathlib import Path
+
+import msgspec
+import zstandard
+
+from astraray import links
+from astraray.artifacts import messages
+from astraray.artifacts.shards import ShardStore
+from astraray.errors import InvalidInput
+from astraray.logs import MAX_LINE
+from astraray.masking import Mask
+from astraray.models import layout
+from astraray.routing.messages import FROM_AGENT
+from astraray.runtimes.extraction import extract
+from astraray_agent import host_messages
+from astraray_agent.inside.wire import Wire
+from astraray_agent.logs.journal import Journal
+from astraray_ops.backups import archive
+
+TARGETS = {}
+_DECODERS = (msgspec.msgpack.Decoder(messages.Trade), host_messages.FROM_HOST, FROM_AGENT)
+
+
+def target(*samples):
+    return lambda check: TARGETS.setdefault(check.__name__, (check, samples))[0]
+
+
+def _frame(message, body=b""):
+    header = msgspec.msgpack.encode(message)
+    return links.LENGTHS.pack(len(header), len(body)) + header + body
+
+
+def _pieces(data):
+    """The first byte says how the network cuts up the rest."""
+    size = data[0] + 1 if data else 1
+    return [data[at : at + size] for at in range(1, len(data), size)]
+
+
+@target(
+    b"\3" + _frame(messages.Meet("a" * 64)) + _frame(messages.Alive(), b"shard"),
+    b"\x40" + _frame(host_messages.Raised(1, {"code": "app_error"})) + _frame(host_messages.Done(2), b"reply"),
+)
+def frames(data):
+    """Shard, request and host frames, as an agent reads them. How the bytes were cut up must not matter."""
+
+    def read(decoder, pieces):
+        link, found = links.Link.__new__(links.Link), []
+        link._decoder, link._inbox = decoder, links._Inbox()
+        with contextlib.suppress(ConnectionError):
+            for piece in pieces:
+                link._inbox.chunks.append(piece)
+                link._inbox.size += len(piece)
+                link._handle_frames(lambda *frame: found.append(repr(frame)), 64)
+        return found
+
+    for decoder in _DECODERS:
+        assert read(decoder, _pieces(data)) == read(decoder, [data[1:]] if data[1:] else [])
+
+
+@target(b"\5first\0second\0\0", b"\xff" + bytes(range(1, 200)))
+def host_frames(data):
+    """The host trusts its agent's frames, and must find them whole however they arrive."""
+    bodies, found = data[1:].split(b"\0"), []
+    sent = b"".join(_frame(host_messages.Run(at, "id", 1, 0), body) for at, body in enumerate(bodies))
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as door:
+        door.bind(f"{folder}/socket")
+        door.listen()
+        wire = Wire(f"{folder}/socket")
+        with door.accept()[0] as agent, wire._socket:
+            for piece in _pieces((data[:1] or b"\0") + sent):
+                agent.sendall(piece)
+                wire.receive(lambda message, body: found.append((message["call"], bytes(body))))
+    assert found == list(enumerate(bodies))
+
+
+@target(b"\x09\x1eo1700000000.000000\x1fhost\x1fid\x1fa hunter2 b\r\n\x1b[31mraw\n")
+def log_records(data):
+    journal = Journal("claim", Mask({"KEY": "hunter2"}))
+    for piece in _pieces(data):
+        journal.feed(piece)
+    journal.tail()
+    for line in journal.next_batch(2**20):
+        assert len(line.text) <= MAX_LINE and not any(it in line.text for it in ("\n", "\x1b", "hunter2"))
+
+
+@contextlib.contextmanager
+def _sandbox():
+    """Yield a folder to write in. Nothing may appear beside it."""
+    with tempfile.TemporaryDirectory() as top:
+        (inner := Path(top, *"abcdef")).mkdir(parents=True)
+        yield inner / "target"
+        assert [len(os.listdir(it)) for it in inner.parents[:6]] == [1] * 6 and {*os.listdir(inner)} <= {"target"}
+        assert not any(path.lstat().st_mode & (stat.S_ISUID | stat.S_ISGID) for path in inner.glob("target/*"))
+
+
+def tar_of(*entries):
+    """Each entry is a name, a type and a link's target."""
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=tarfile.PAX_FORMAT) as tar:
+        for name, kind, link in entries:
+            member = tarfile.TarInfo(name)
+            member.type, member.linkname, member.size = kind, link, 2 * (kind == tarfile.REGTYPE)
+            tar.addfile(member, io.BytesIO(b"hi"))
+    return file.getvalue().rstrip(b"\0") + bytes(1024)
+
+
+def _with_checksums(data):
+    """Otherwise a fuzzer would get no further than each header's checksum."""
+    blocks = [bytearray(data[at : at + 512]) for at in range(0, len(data), 512)]
+    for block in (block for block in blocks if block[257:262] == b"ustar"):
+        block[148:156] = b" " * 8
+        block[148:155] = b"%06o\0" % sum(block)
+    return b"".join(blocks)
+
+
+_TARS = (
+    tar_of(("a", b"5", ""), ("a/b.py", b"0", ""), ("c", b"2", "a"), ("d", b"1", "c/b.py")),
+    tar_of(("é" * 60, b"0", ""), ("up", b"2", "é" * 60)),
+)
+
+
+@target(*_TARS)
+def tar_bytes(data):
+    with _sandbox() as folder, contextlib.suppress(InvalidInput):
+        extract(io.BytesIO(_with_checksums(data)), folder, links=True, reserved=".complete")
+
+
+@target(b"5a\n0a/b\n2c a\n1d c/b\n2up ..\n0up/x")
+def tar_entries(data):
+    """Well-formed archives, whose entries may trick each other. Names stay relative, so that a bug harms nothing."""
+    lines = [line for line in data.decode("latin-1").split("\n") if line[:1] in "0125" and line]
+    entries = [
+        (line[1:].partition(" ")[0].lstrip("/"), line[0].encode(), line.partition(" ")[2].lstrip("/")) for line in lines
+    ]
+    if data.count(b"..") <= 5:
+        with _sandbox() as folder, contextlib.suppress(InvalidInput):
+            extract(io.BytesIO(tar_of(*entries)), folder, links=True, reserved=".complete")
+
+
+@target(b'{"files":[["a/b",2,true],["c",1,false]],"one_file":false}\0abc')
+def models(data):
+    table, _, contents = data.partition(b"\0")
+    with _sandbox() as folder, contextlib.suppress(InvalidInput):
+        store = ShardStore(folder / "shards")
+        writer = store.writer()
+        writer.write(layout._START.pack(layout._MAGIC, len(table)) + table + contents)
+        try:
+            assert layout.unpack_model(writer.finish(), store, folder).exists()
+        except OSError as error:
+            if "the model needs" not in str(error):
+                raise
+
+
+@target(*_TARS)
+def backups(data):
+    with contextlib.suppress(InvalidInput):
+        list(archive.members(io.BytesIO(zstandard.compress(_with_checksums(data)))))
