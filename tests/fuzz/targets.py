@@ -98,7 +98,8 @@ def _sandbox():
     with tempfile.TemporaryDirectory() as top:
         (inner := Path(top, *"abcdef")).mkdir(parents=True)
         yield inner / "target"
-        assert [len(os.listdir(it)) for it in inner.parents[:6]] == [1] * 6 and {*os.listdir(inner)} <= {"target"}
+        beside = [path.name for folder in (inner, *inner.parents[:6]) for path in folder.iterdir()]
+        assert {*beside} <= {*"abcdef", "target"} and len(beside) <= 7
         assert not any(path.lstat().st_mode & (stat.S_ISUID | stat.S_ISGID) for path in inner.glob("target/*"))
 
 

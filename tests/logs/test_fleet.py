@@ -110,4 +110,5 @@ def test_the_logs_of_a_killed_node_can_be_read_even_after_its_server_restarts(fl
         daemon.kill()
     fleet.first.start().ready()
     assert f" {node} host " in until(lambda: fleet.cli("logs", "talker", "--cluster", cluster.id).stdout)
-    assert [it.node for it in fleet.app.logs() if it.text == "host: last words"] == [node]
+    lines = fleet.connect(fleet.credentials).app("talker").logs()
+    assert [it.node for it in lines if it.text == "host: last words"] == [node]
