@@ -155,7 +155,7 @@ class ProductionFleet:
         async def are_ready() -> bool:
             idle = [node for node in await self.sdk.nodes(state="ready") if not node.claims]
             pods = {name: [node for node in idle if node.labels["network"] == name] for name in KUBERNETES}
-            fetching = await self.clusters() and not all(self._is_warm(at, it) for at in pods for it in pods[at])
+            fetching = await self.sdk.apps() and not all(self._is_warm(at, it) for at in pods for it in pods[at])
             return min(map(len, pods.values())) >= SPARE_PODS and not fetching
 
         if not await until(are_ready, PATIENCE, step=0.25):

@@ -46,6 +46,10 @@ class Figure:
 Source = Callable[[], Iterable[Figure]]
 
 
+def readiness(ready: bool) -> Figure:
+    return Figure("gauge", "ready", "Whether /readyz says that it is ready", ready)
+
+
 def page(figures: Iterable[Figure]) -> bytes:
     """Write the figures, and those of this process, in Prometheus's text format."""
     from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest

@@ -108,4 +108,4 @@ class Monitor:
         return self.obstacle() if self._started else "it is starting"
 
     def _readiness(self) -> list[figures.Figure]:
-        return [figures.Figure("gauge", "ready", "Whether /readyz says that it is ready", not self._obstacle())]
+        return [figures.readiness(not self._obstacle())]

@@ -10,6 +10,7 @@ from msgspec import Struct
 from astraray import values
 from astraray.credentials import token_hash
 from astraray.errors import AppError, AstraRayError, InvalidInput, Overloaded, Unauthenticated, Unavailable
+from astraray.figures import readiness
 from astraray.replies import Reply
 from astraray.routing.heads import Request
 from astraray.routing.tables import Routers
@@ -34,6 +35,7 @@ class Calls:
     def __init__(self, routers: Routers) -> None:
         self.routers = routers
         self.metrics = Metrics(lambda: routers.table.apps)
+        self.metrics.sources.append(lambda: [readiness(self.ready)])
         self.bytes_held = 0
         self.leaving = False
 

@@ -6,9 +6,7 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from prometheus_client import CONTENT_TYPE_LATEST
-
-from astraray import values
+from astraray import figures, values
 from astraray.errors import InvalidInput, NotFound, Unavailable
 from astraray.routing.router import request_id_from
 from astraray.tracing.headers import parse as parse_trace
@@ -38,7 +36,7 @@ class Routes:
 
     def _page(self, path: str) -> Reply:
         if path == "/metrics":
-            return Reply(200, f"Content-Type: {CONTENT_TYPE_LATEST}\r\n", self._calls.metrics.page())
+            return Reply(200, f"Content-Type: {figures.CONTENT_TYPE}\r\n", self._calls.metrics.page())
         if path == "/readyz" and not self._calls.ready:
             raise Unavailable("this gateway has no routing table yet, or is stopping")
         if path in ("/healthz", "/readyz"):

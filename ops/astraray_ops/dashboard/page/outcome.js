@@ -40,12 +40,14 @@ function value(app, answer, signal) {
   ];
 }
 
-function story(app, { request_id, cluster, attempts }, seconds) {
+function story(app, { request_id, cluster, attempts, queued, running }, seconds) {
   const logs = (filter) => h("a.id", { href: link(["apps", app, "logs"], filter) }, Object.values(filter));
   const facts = [
     ["Request id", request_id && logs({ request_id })],
     ["Cluster", cluster && logs({ cluster })],
     ["Attempts", attempts],
+    ["Queued", attempts && duration(queued)],
+    ["Running", attempts && duration(running)],
     ["In all", duration(seconds)],
   ];
   return h("dl.story", facts.filter(([, fact]) => fact).map(([name, fact]) => [h("dt.quiet", name), h("dd", fact)]));
