@@ -169,6 +169,12 @@ def test_clusters_spread_over_zones_and_then_racks_however_unequal_they_are():
     )
 
 
+def test_an_app_that_shrinks_stays_in_every_zone():
+    fleet = nodes_with(Fleet(), 1, "a", labels={"zone": "a"}).deploy().settle()
+    nodes_with(fleet, 3, "b", labels={"zone": "b"}).scale(9, 9).settle()
+    assert homes(fleet.scale(2, 2).settle()) == {"a": 1, "b": 1}
+
+
 def test_a_clusters_members_share_a_network_and_so_do_their_replacements():
     fleet = nodes_with(Fleet(), 1, "lone", cpus=2, labels={"network": "x"})
     nodes_with(nodes_with(fleet, 4, "home", cpus=1, labels={"network": "y"}), 2, "far", cpus=1)

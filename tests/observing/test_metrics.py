@@ -4,12 +4,15 @@ import contextlib
 import json
 import re
 import shutil
+import struct
 import subprocess
+import time
 import urllib.error
 import urllib.parse
 import urllib.request
 
 import yaml
+from google.protobuf.internal.encoder import _VarintBytes as varint
 
 from astraray import folders
 from astraray.runtimes.conda import fetch_program
@@ -22,30 +25,43 @@ MONITORING = REPOSITORY / "ops/monitoring"
 RULES = [rule for group in yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"] for rule in group["rules"]]
 PANELS = json.loads((MONITORING / "grafana.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel.get("targets", ())]
+TROUBLES = yaml.load((REPOSITORY / "tests/observing/troubles.yml").read_text(), yaml.BaseLoader)
 OF_PROVIDERS = {"astraray_provider_pods", "astraray_provider_troubled", "astraray_provider_connected"}
-
-
-def program(name):
-    return fetch_program("prometheus", name, folders.cache())
 
 
 def names_in(text):
     return set(re.findall(r"astraray_\w+", text))
 
 
+def field(number, content):
+    return bytes([number << 3 | 2]) + varint(len(content)) + content
+
+
 class Prometheus:
-    def __init__(self, fleet):
-        folder = shutil.copytree(MONITORING, fleet.folder / "monitoring")
-        (config := folder / "prometheus.yml").write_text(config.read_text().replace("15s", "1s"))
-        groups = {role: [] for role in ("server", "agent")}
-        for file in fleet.folder.glob("local/*/metrics"):
-            groups["server" if file.parent.name == "server" else "agent"].append(file.read_text())
-        groups["gateway"] = [fleet.gateway.url.removeprefix("http://")]
+    def __init__(self, home, **groups):
+        """With no groups to scrape, it runs no rule either, and holds only what `write` gives it."""
+        folder = shutil.copytree(MONITORING, home.folder / "monitoring")
+        config = folder / "prometheus.yml"
+        config.write_text(config.read_text().replace("15s", "1s") if groups else "")
         targets = [{"labels": {"job": f"astraray-{role}"}, "targets": them} for role, them in groups.items()]
         (folder / "targets.json").write_text(json.dumps(targets))
         self._address = f"127.0.0.1:{free_ports()}"
         flags = f"--config.file={config}", f"--web.listen-address={self._address}"
-        fleet.start(*flags, program=[program("prometheus")], stderr=subprocess.DEVNULL)
+        program = fetch_program("prometheus", "prometheus", folders.cache())
+        home.start(*flags, "--web.enable-remote-write-receiver", program=[program], stderr=subprocess.DEVNULL)
+
+    def write(self, series, start, minutes=21):
+        """By the remote write protocol, since conda-forge's package has no promtool."""
+        message = b""
+        for name, formula in series.items():
+            labels = [("__name__", name.partition("{")[0]), *re.findall(r'(\w+)="([^"]+)"', name)]
+            parts = [field(1, field(1, key.encode()) + field(2, value.encode())) for key, value in labels]
+            for m in range(minutes):
+                value = struct.pack("<d", eval(formula, {"m": m, "start": start}))
+                parts.append(field(2, b"\x09" + value + b"\x10" + varint((start + 60 * m) * 1000)))
+            message += field(1, b"".join(parts))
+        snappy = varint(len(message)) + struct.pack("<BI", 0xFC, len(message) - 1) + message  # one literal
+        urllib.request.urlopen(f"http://{self._address}/api/v1/write", snappy).close()
 
     def ask(self, path, **query):
         with urllib.request.urlopen(f"http://{self._address}/api/v1/{path}?{urllib.parse.urlencode(query)}") as reply:
@@ -59,7 +75,9 @@ class Prometheus:
 
 def test_prometheus_sees_requests_an_eviction_and_core_time(local, probe):
     local.up("--nodes", 3, "--cpus", 1)
-    prometheus, app = Prometheus(local), probe.deploy(local, scale={"clusters": 2})
+    server, *agents = ((local.state(name) / "metrics").read_text() for name in ("server", "node-1", "node-2", "node-3"))
+    prometheus = Prometheus(local, server=[server], agent=agents, gateway=[local.gateway.url.removeprefix("http://")])
+    app = probe.deploy(local, scale={"clusters": 2})
     until(lambda: prometheus.value("up") == prometheus.value("astraray_ready") == 5)
     until(lambda: local.gateway.post("probe").status == 200)
     assert local.gateway.post("probe", {"raise": "no"}, {"X-Request-Id": "chosen"}).status == 500
@@ -102,29 +120,17 @@ def test_prometheus_sees_requests_an_eviction_and_core_time(local, probe):
     local.up()
 
 
-def test_each_alert_fires_on_its_trouble_and_links_to_a_runbook(tmp_path):
-    troubles = yaml.load((REPOSITORY / "tests/observing/troubles.yml").read_text(), yaml.BaseLoader)
-    assert troubles.keys() == {rule["alert"] for rule in RULES}
-    tests = [
-        {
-            "name": alert,
-            "interval": "1m",
-            "input_series": [{"series": name, "values": values} for name, values in series.items()],
-            "promql_expr_test": [
-                {
-                    "expr": f'count(ALERTS{{alertname="{alert}",alertstate="firing"}})',
-                    "eval_time": "20m",
-                    "exp_samples": [{"labels": "{}", "value": 1}],
-                }
-            ],
-        }
-        for alert, series in troubles.items()
-    ]
-    (tmp_path / "tests.yml").write_text(json.dumps({"rule_files": [str(MONITORING / "alerts.yml")], "tests": tests}))
-    done = subprocess.run(
-        [program("promtool"), "test", "rules", tmp_path / "tests.yml"], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    for rule in RULES:
+def test_each_alert_fires_on_its_trouble_and_not_before_and_links_to_a_runbook(home):
+    prometheus = Prometheus(home)
+    until(lambda: prometheus.value("1 + vector(0)"))
+    assert TROUBLES.keys() == {rule["alert"] for rule in RULES}
+    for number, rule in enumerate(RULES):
+        start = int(time.time()) - 7200 * (len(RULES) - number)
+        prometheus.write({'up{job="astraray-server"}': "1"}, start - 600, 1)
+        assert not prometheus.ask("query", query=rule["expr"], time=start - 599)["result"], rule["alert"]
+        prometheus.write(TROUBLES[rule["alert"]], start)
+        minutes, end = int(rule.get("for", "0m").removesuffix("m")), start + 20 * 60
+        [found] = prometheus.ask("query_range", query=rule["expr"], start=end - 60 * minutes, end=end, step=60)["result"]
+        assert len(found["values"]) == minutes + 1, rule["alert"]
         page, _, anchor = rule["annotations"]["runbook_url"].partition("#")
         assert anchor in {"", *anchors(REPOSITORY / page)}, rule["alert"]

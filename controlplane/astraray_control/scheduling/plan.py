@@ -5,6 +5,7 @@ same plan, so a plan that commits only in part breaks no limit.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -112,10 +113,22 @@ def _least_useful(scene: Scene) -> Iterator[Cluster]:
     yield from scene.each(True, ["starting"])
 
     def heard(tier: str) -> Iterator[Cluster]:
-        return (cluster for cluster in scene.each(True, ["ready"], [tier]) if cluster.node not in scene.silent)
+        return _crowded_first(scene, (it for it in scene.each(True, ["ready"], [tier]) if it.node not in scene.silent))
 
     stable = heard("stable")
     yield from heard("mixed")
     yield from itertools.islice(stable, max(scene.count(True, ["ready"], ["stable"]) - scene.allotment.stable, 0))
     yield from heard("cheap")
     yield from stable
+
+
+def _crowded_first(scene: Scene, clusters: Iterator[Cluster]) -> Iterator[Cluster]:
+    """So that an app that shrinks stays in as many zones as it can."""
+    gone: Counter[str] = Counter()
+
+    def left_in_its_zone(cluster: Cluster) -> int:
+        gone[cluster.zone] += 1
+        return scene.roster.domains.get((cluster.version, cluster.zone, None), 0) - gone[cluster.zone]
+
+    yield from sorted(itertools.islice(clusters, _LOOKS), key=left_in_its_zone, reverse=True)
+    yield from clusters
