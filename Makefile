@@ -18,7 +18,7 @@ demo: $(READY)
 	$(BIN)/python -u examples/ocr/demo.py
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(READY) proto-check
 	$(BIN)/ruff check
