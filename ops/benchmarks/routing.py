@@ -1,10 +1,11 @@
 """How well requests are spread over clusters of mixed size and speed that slow down without notice.
 
 The product's routers and admission run in virtual time, with simulated hosts and links, beside four peers under the
-same load. Then the policies that a manifest can choose run on real clusters. `docs/routing.md` gives the method.
+same load. Then the policies that a manifest can choose run on real clusters. `docs/benchmarks.md` gives the method.
 
 `p99_vs_hash`, `p99_vs_article` and `p99_vs_ideal` are our p99 over a peer's. `p99_vs_static` is our p99 with "busy"
-off over that of static weights. Of several seeds, each key tells the worst.
+off over that of static weights. Of several seeds, each key tells the worst. `step_s` is the longest time from a tenfold
+step in load until `status` shows the claims of ten clusters.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from benchmarks.report import BUILD, note, print_table
 from benchmarks.routing_plot import plot
 from benchmarks.routing_real import RealFigures, run_real
 from benchmarks.routing_scenario import POLICIES, Figures, Scenario, run_policy
+from benchmarks.routing_step import run_steps
 from benchmarks.workspace import Workspace
 
 TARGETS = {
@@ -32,6 +34,7 @@ TARGETS = {
     "p99_vs_article": Target(1 / 2),
     "p99_vs_ideal": Target(1.25),
     "p99_vs_static": Target(1 / 3),
+    "step_s": Target(2),
 }
 PICKS = 200_000
 
@@ -86,18 +89,21 @@ async def measure(space: Workspace, options: argparse.Namespace) -> Results:
     for scenario, found in zip(scenarios, simulated, strict=True):
         print_simulated(scenario, found)
     by_seed = [ratios(found) for found in simulated]
-    print_table("Ratios", ["seed", *TARGETS], ([seed, *each.values()] for seed, each in enumerate(by_seed, 1)))
+    print_table("Ratios", ["seed", *by_seed[0]], ([seed, *each.values()] for seed, each in enumerate(by_seed, 1)))
     picks = {clusters: pick_microseconds(clusters) for clusters in (100, SUBSET, 100_000)}
     print_table("The cost of a pick", ["clusters", "microseconds"], picks.items())
 
     real = await run_real(space, options.real_seconds) if options.real else {}
+    steps = await run_steps(space) if options.real else []
     if real:
         print_real(real)
     (path := Path(options.plot)).parent.mkdir(parents=True, exist_ok=True)
     path.write_text(plot(scenarios[0], simulated[0], real))
     note(f"\nwrote {path}")
     return {
-        **{key: max(each[key] for each in by_seed) for key in TARGETS},
+        **{key: max(each[key] for each in by_seed) for key in by_seed[0]},
+        "step_s": max(steps, default=None),
+        "steps_s": steps,
         "simulated": [{name: asdict(figures) for name, figures in found.items()} for found in simulated],
         "pick_microseconds": picks,
         "real": {name: asdict(figures) for name, figures in real.items()},

@@ -10,3 +10,7 @@ def answer(cpu_seconds: float) -> int:
     while time.thread_time() < end:
         pass
     return os.getpid()
+
+
+def pause(seconds: float) -> None:
+    time.sleep(seconds)

@@ -82,7 +82,8 @@ class SpreadFleet:
         for name in dead:
             machine = self.machines[name]
             flags = [f"--credentials={self.credentials('node')}", f"--name={name}", f"--address={machine.address}"]
-            await self._start(name, [*machine.enter, ASTRARAY, "agent", *flags, "--cpus=1", "--memory=2GiB"])
+            flags += ["--cpus=1", "--memory=2GiB", "--priority=normal"]
+            await self._start(name, [*machine.enter, ASTRARAY, "agent", *flags])
 
         async def joined() -> bool:
             ready = {node.name: node.boot for node in await self.sdk.nodes() if node.state == "ready"}

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import socket
 import stat
 import tarfile
@@ -146,18 +145,25 @@ def tar_entries(data):
             extract(io.BytesIO(tar_of(*entries)), folder, links=True, reserved=".complete")
 
 
-@target(b'{"files":[["a/b",2,true],["c",1,false]],"one_file":false}\0abc')
+@target(
+    b'{"files":[["a/b",2,true],["c",1,false]],"one_file":false}\0abc',
+    b'{"files":[["\\u00e9' + b"x" * 250 + b'",1,false]],"one_file":true}\0a',
+)
 def models(data):
     table, _, contents = data.partition(b"\0")
     with _sandbox() as folder, contextlib.suppress(InvalidInput):
-        store = ShardStore(folder / "shards")
-        writer = store.writer()
-        writer.write(layout._START.pack(layout._MAGIC, len(table)) + table + contents)
         try:
-            assert layout.unpack_model(writer.finish(), store, folder).exists()
+            assert unpack_model_of(table, contents, folder).exists()
         except OSError as error:
             if "the model needs" not in str(error):
                 raise
+
+
+def unpack_model_of(table, contents, folder):
+    store = ShardStore(folder / "shards")
+    writer = store.writer()
+    writer.write(layout._START.pack(layout._MAGIC, len(table)) + table + contents)
+    return layout.unpack_model(writer.finish(), store, folder)
 
 
 @target(*_TARS)

@@ -130,7 +130,9 @@ def test_each_alert_fires_on_its_trouble_and_not_before_and_links_to_a_runbook(h
         assert not prometheus.ask("query", query=rule["expr"], time=start - 599)["result"], rule["alert"]
         prometheus.write(TROUBLES[rule["alert"]], start)
         minutes, end = int(rule.get("for", "0m").removesuffix("m")), start + 20 * 60
-        [found] = prometheus.ask("query_range", query=rule["expr"], start=end - 60 * minutes, end=end, step=60)["result"]
+        [found] = prometheus.ask("query_range", query=rule["expr"], start=end - 60 * minutes, end=end, step=60)[
+            "result"
+        ]
         assert len(found["values"]) == minutes + 1, rule["alert"]
         page, _, anchor = rule["annotations"]["runbook_url"].partition("#")
         assert anchor in {"", *anchors(REPOSITORY / page)}, rule["alert"]

@@ -107,6 +107,7 @@ class ResourceServer(internal_pb2_grpc.NodesServicer):
             try:
                 async for report in reports:
                     hear(stream, report)
+                raise InvalidInput("the stream of reports has ended")
             except AstraRayError as error:
                 stream.end(error)
 

@@ -15,6 +15,7 @@ import zstandard
 from blake3 import blake3
 
 from astraray.errors import InvalidInput
+from astraray.tars import read_tar
 
 LAYOUT = 1
 HEADER = "backup.json"
@@ -80,12 +81,9 @@ def members(file: IO[bytes]) -> Iterator[tuple[str, bytes]]:
     """Nothing that this yields can be trusted until it has ended without an error."""
     digest = blake3()
     try:
-        with (
-            zstandard.ZstdDecompressor().stream_reader(file, closefd=False) as unpacked,
-            tarfile.open(fileobj=unpacked, mode="r|") as tar,
-        ):
-            for member in tar:
-                if not (member.isreg() and member.size <= _LARGEST_MEMBER and (content := tar.extractfile(member))):
+        with zstandard.ZstdDecompressor().stream_reader(file, closefd=False) as unpacked:
+            for member, content in read_tar(unpacked):
+                if not content or member.size > _LARGEST_MEMBER or not member.name.isprintable():
                     raise damaged(f"{member.name[:80]!r} has no place in it")
                 data = content.read()
                 if member.name == _DIGEST:

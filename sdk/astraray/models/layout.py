@@ -24,6 +24,7 @@ from astraray.sizes import format_size
 _MAGIC = b"astraray model 1"
 _START = struct.Struct(f">{len(_MAGIC)}sI")
 _MAX_CONTENTS = 2**27
+_MAX_NAME = 1024
 _FILES = "files"
 
 
@@ -39,8 +40,8 @@ class Contents(msgspec.Struct, frozen=True):
 
 
 def is_safe(name: str) -> bool:
-    """Whether a file of this name stays inside its folder."""
-    return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
+    """Whether a file can have this name, and stays inside its folder."""
+    return "\0" not in name and len(name) <= _MAX_NAME and not {"", ".", ".."} & set(name.split("/"))
 
 
 def write_model(contents: Contents, shards: Sequence[str], store: ShardStore) -> str:
@@ -92,7 +93,7 @@ def _read_contents(stream: IO[bytes], artifact: str) -> Contents:
             contents = msgspec.json.decode(stream.read(length), type=Contents)
             if contents.files and all(is_safe(file.name) and file.size >= 0 for file in contents.files):
                 return contents
-    except (struct.error, msgspec.DecodeError):
+    except (struct.error, msgspec.DecodeError, UnicodeError, RecursionError):
         pass
     raise InvalidInput(f"artifact {artifact[:12]} is not a model whose files all lie inside its folder")
 
@@ -108,6 +109,10 @@ def _write(stream: IO[bytes], file: File, path: Path) -> None:
         target = path.open("xb")
     except (FileExistsError, NotADirectoryError):
         raise InvalidInput(f"the model has two things that are named {file.name!r} on this disk") from None
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            raise InvalidInput(f"the model's name {file.name!r} is too long for this disk") from None
+        raise
     with target:
         while left := file.size - target.tell():
             if not target.write(stream.read(min(left, SHARD_SIZE))):

@@ -6,7 +6,7 @@ import stat
 import tarfile
 import time
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from importlib import import_module
 from pathlib import Path, PurePosixPath
@@ -21,8 +21,8 @@ from astraray.runtimes import ORIGINS, Runtime
 from astraray.runtimes.build import compressor, once
 from astraray.runtimes.sources import stamp
 from astraray.runtimes.survey import HEAD, Survey
+from astraray.tars import Entries, read_tar
 
-_Entries = Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": lambda file: _optional("bz2").open(file),
@@ -85,22 +85,20 @@ def _copy(member: tarfile.TarInfo, content: IO[bytes] | None, survey: Survey, ta
         tar.addfile(member, readable)
 
 
-def _entries(file: IO[bytes]) -> _Entries:
+def _entries(file: IO[bytes]) -> Entries:
     start = file.read(8)
     file.seek(0)
     if start.startswith(b"PK\x03\x04"):
         yield from _zip_entries(file)
         return
     stream = next((read(file) for magic, read in _DECOMPRESSORS.items() if start.startswith(magic)), file)
-    with tarfile.open(fileobj=stream, mode="r|", bufsize=2**16) as archive:
-        for member in archive:
-            yield member, archive.extractfile(member) if member.isfile() else None
+    yield from read_tar(stream)
     # The checksum comes last.
     while stream.read(SHARD_SIZE):
         pass
 
 
-def _zip_entries(file: IO[bytes]) -> _Entries:
+def _zip_entries(file: IO[bytes]) -> Entries:
     with zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
             member, mode = tarfile.TarInfo(entry.filename), entry.external_attr >> 16

@@ -1,0 +1,52 @@
+"""Reading a tar stream that may be damaged or hostile.
+
+Left alone, `tarfile` takes a bad header for the archive's end, and believes any size that a header states.
+"""
+
+import tarfile
+from collections.abc import Iterator
+from typing import IO, Self, cast
+
+Entries = Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]
+_MAX_HEADER = 2**16
+_EXTENDED = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE, b"X")
+
+
+class _Header(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> Self:
+        """The method that `tarfile` offers to subclasses. It reads an extended header whole."""
+        if self.size < 0 or (self.type in _EXTENDED and self.size > _MAX_HEADER):
+            raise tarfile.ReadError(f"a header states a size of {self.size}")
+        return cast(Self, super()._proc_member(archive))  # type: ignore[misc]
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.InvalidHeaderError as error:  # type: ignore[attr-defined]
+            raise tarfile.ReadError(str(error)) from None
+
+
+class _Whole:
+    """A whole archive has ended before its stream does."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+
+    def read(self, size: int) -> bytes:
+        if data := self._stream.read(size):
+            return data
+        raise tarfile.ReadError("it ends too soon")
+
+
+def read_tar(stream: IO[bytes]) -> Entries:
+    """Each entry, with its content if it is a file. Every fault of the archive is a `TarError`."""
+    whole = cast(IO[bytes], _Whole(stream))
+    try:
+        with tarfile.open(fileobj=whole, mode="r|", bufsize=2**16, tarinfo=_Header) as archive:
+            for member in archive:
+                if member.size < 0 or member.issparse() or "\0" in member.name + member.linkname:
+                    raise tarfile.ReadError(f"the entry {member.name[:80]!r} is sparse, or has an impossible header")
+                yield member, archive.extractfile(member) if member.isfile() else None
+    except (ValueError, IndexError, RecursionError) as error:
+        raise tarfile.ReadError(f"a header is damaged: {error}") from None
