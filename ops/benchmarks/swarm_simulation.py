@@ -40,7 +40,6 @@ class _Peer:
     """What is left of each shard that it is sending."""
     updated: float = 0.0
     epoch: int = 0
-    gained_at: float = 0.0
     sought_at: float = -_SEEK_EVERY
     sent: int = 0
 

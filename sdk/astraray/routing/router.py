@@ -55,7 +55,7 @@ class Router:
         self._dial = dial
         self._tracer = tracer()
         self._terms = AppRoutes()
-        self._gone = False
+        self._closed_as: type[AstraRayError] = Unavailable
         self._stopped = False
         self._heads: dict[str, Head] = {}
         self._links: dict[Head, asyncio.Task[None] | None] = {}
@@ -127,9 +127,9 @@ class Router:
         refused, self._refused = self._refused, 0
         return len(self._parked) + refused
 
-    def follow(self, routes: AppRoutes | None) -> None:
+    def follow(self, routes: AppRoutes | None, closed_as: type[AstraRayError] = Unavailable) -> None:
         """Take the app's whole table, or None if the app is gone."""
-        self._gone = routes is None
+        self._closed_as = NotFound if routes is None else closed_as
         self._terms = routes = routes or AppRoutes(closed=f"{self.app} was deleted")
         self.ticket, self.chooser.tries = routes.ticket, routes.tries
         wanted = {route.cluster: route for route in routes.added}
@@ -337,7 +337,7 @@ class Router:
             retry_after = round((turn.service or 1) / turn.slots + 0.05, 2)
             return Overloaded(f"{self.app} is overloaded: its queues are full", retry_after=retry_after)
         if self._terms.closed:
-            return (NotFound if self._gone else Unavailable)(self._terms.closed)
+            return self._closed_as(self._terms.closed)
         if self.unconfirmed and all(head.problem for head in self._heads.values()):
             return Unavailable(self.unconfirmed)
         room = 0.5 if request.batch and not (request.spent or was_parked) else 1  # the rest is kept for live calls

@@ -181,7 +181,7 @@ class Routers:
         with contextlib.suppress(OSError):
             self._saved.unlink()
         for router in self._routers.values():
-            router.follow(AppRoutes(closed=str(error)))
+            router.follow(AppRoutes(closed=str(error)), type(error))
 
     def _load(self) -> None:
         with contextlib.suppress(OSError, DecodeError):
