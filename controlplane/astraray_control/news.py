@@ -78,8 +78,10 @@ class Newsroom:
         return self._own_demand.get(app, 0) + sum(heard.demand.get(app, 0) for heard in self._heard.values())
 
     def all_mates_are_ailing(self) -> bool:
-        """Whether no other server of this pool could do better by an agent than one that has lost etcd."""
-        heard = [self._heard.get(server.nodes) for server in self._presence.mates()]
+        """Whether no other server of this pool could do better than one that has lost etcd."""
+        presence = self._presence
+        named_by_root = (server for server in presence.others() if server.pool == presence.me.pool)
+        heard = [self._heard.get(server.nodes) for server in (*presence.mates(), *named_by_root)]
         return all(it and not it.healthy for it in heard)
 
     def publish(self, summary: Summary) -> None:

@@ -49,7 +49,8 @@ class Peers(internal_pb2_grpc.PeersServicer):
         changed, whole = set(listings.in_pool(self._world.pool.pool)), True
         listings.followers.append(follower := lambda cluster: changed.add(cluster))
         try:
-            while whole or self._presence.in_pool.healthy:
+            # Followers who are sent away come back for the whole list, which an overloaded server can least afford.
+            while whole or self._presence.in_pool.healthy or self._news.all_mates_are_ailing():
                 if changed or whole:
                     routes = internal.PoolRoutes(epoch=self._world.origin.epoch, revision=mirror.revision, whole=whole)
                     for cluster in changed:

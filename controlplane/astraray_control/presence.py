@@ -32,7 +32,7 @@ class Lease:
     async def renew(self, name: str, mark: Entity) -> None:
         client = self._store.etcd
         try:
-            if not (self.id and await client.renew(self.id)):
+            if not (self.id and await client.renew(self.id, TTL - 0.5)):
                 lease = await client.grant(TTL)
                 key = self._store.state.key(type(mark), name)
                 _, revision = await client.transact([], [etcd.put(key, msgspec.json.encode(mark), lease)])

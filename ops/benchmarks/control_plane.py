@@ -131,7 +131,7 @@ class ControlPlane:
     ) -> list[Relay]:
         """Return once every one of them is in the store."""
         names = [f"{pool}-{number}" for number in range(count)]
-        credentials, state = self.credentials("relay"), self.folder / "relay"
+        credentials, state = self.credentials("relay"), self.folder / f"relay-{pool}"
         relays = await relays_for(self._stack, credentials, state, pool, names, hardware(cpus), per_stream)
         for relay in relays:
             relay.starts_claims = start_claims

@@ -4,8 +4,8 @@ Each pool has its own etcd and one server, and the root store has an eleventh et
 machine. Nodes heartbeat every 30 s here, not each second. The clock covers everything: starting the processes, a
 million joins, the deploy, and the last cluster's arrival in the routing tables.
 
-The etcds run with GOGC=40, which trades some of their CPU time for a smaller heap. Memory is the peak of the sum of all
-resident sizes, so it includes the pages of etcd's files.
+The etcds run with GOMAXPROCS=1, since each has a small part of a core. Memory is the peak of the sum of all resident
+sizes, so it includes the pages of etcd's files.
 
 A cluster has arrived when every server counts it as ready, and so offers it to its routers. To check that, the routes
 of each pool are read as another server reads them, and a router on each server takes its subset.
@@ -64,11 +64,16 @@ async def main(nodes: int, pools: int) -> None:
     async with control_plane() as plane:
         plane.run(watch())
         names = [f"p{number}" for number in range(pools)]
-        for pool in names:
-            own = f"--pool={pool}", f"--pool-etcd={await plane.start_etcd()}", f"--heartbeat={HEARTBEAT}"
-            plane.run(follow_routes(plane, await plane.start_server(*own), routed))
-        for pool in names:
-            await plane.add_nodes(nodes // pools, CPUS, pool)
+        starting, joining = asyncio.Lock(), asyncio.Semaphore(3)
+
+        async def fill(pool: str) -> None:
+            async with joining:
+                async with starting:
+                    own = f"--pool={pool}", f"--pool-etcd={await plane.start_etcd()}", f"--heartbeat={HEARTBEAT}"
+                    plane.run(follow_routes(plane, await plane.start_server(*own), routed))
+                await plane.add_nodes(nodes // pools, CPUS, pool)
+
+        await asyncio.gather(*map(fill, names))
         joined = time.monotonic()
 
         controls: list[Control] = [plane.control(server) for server in plane.servers]
@@ -117,6 +122,6 @@ if __name__ == "__main__":
     parser.add_argument("--nodes", type=int, default=1_000_000)
     parser.add_argument("--pools", type=int, default=10)
     options = parser.parse_args()
-    os.environ["GOGC"] = "40"
+    os.environ["GOMAXPROCS"] = "1"
     gc.set_threshold(50_000, 20, 100)
     uvloop.run(main(options.nodes, options.pools))

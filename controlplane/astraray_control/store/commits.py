@@ -14,6 +14,8 @@ from astraray_control.store.state import Draft, Entity, Ref, State, Step
 
 __all__ = ["Step", "Store"]
 _LARGE = 50_000
+_IN_FLIGHT = 3
+"""Batches of one commit. More would only queue in a busy etcd, ahead of the leases, until it timed them out."""
 
 
 class Store:
@@ -59,17 +61,20 @@ class Store:
 
     async def _write(self, drafts: list[Draft], ends: Mapping[Ref, int], by: str, guards: Sequence[Any]) -> list[Draft]:
         """Return the drafts that lost. etcd works on one transaction while the next is being made."""
-        sending = []
-        for batch in self._batches(drafts, ends, by, guards):
-            sending.append(asyncio.ensure_future(self.etcd.send(batch)))
-            await asyncio.sleep(0)
-        outcomes: list[bool] = []
-        newest = seen = 0
-        for reply in await asyncio.gather(*sending, return_exceptions=True):
-            if isinstance(reply, BaseException):
-                raise reply
-            outcomes += reply[0]
-            newest, seen = max(newest, reply[1] * any(reply[0])), max(seen, reply[1])
+        sending: list[asyncio.Future[tuple[list[bool], int]]] = []
+        try:
+            for batch in self._batches(drafts, ends, by, guards):
+                if len(sending) >= _IN_FLIGHT:
+                    await sending[-_IN_FLIGHT]
+                sending.append(asyncio.ensure_future(self.etcd.send(batch)))
+                await asyncio.sleep(0)
+            replies = [await reply for reply in sending]
+        finally:
+            for unwanted in sending:
+                unwanted.cancel()
+        outcomes = [outcome for own, _ in replies for outcome in own]
+        newest = max((revision for own, revision in replies if any(own)), default=0)
+        seen = max((revision for _, revision in replies), default=0)
         await self.mirror.reach(newest, timeout=30)
         await self._approach(seen)
         return [draft for draft, committed in zip(drafts, outcomes, strict=True) if not committed]

@@ -172,11 +172,12 @@ class Etcd:
     async def revoke(self, lease: int) -> None:
         await self._call(rpc.LeaseStub, "LeaseRevoke", rpc.LeaseRevokeRequest(ID=lease))
 
-    async def renew(self, lease: int) -> bool:
-        channel = self._channels.current
+    async def renew(self, lease: int, within: float) -> bool:
+        """`within` seconds are to be enough for trying up to three members."""
+        channel, timeout = self._channels.current, within / min(len(self._channels.addresses), 3)
         requests = iter([rpc.LeaseKeepAliveRequest(ID=lease)])
         try:
-            call = rpc.LeaseStub(channel).LeaseKeepAlive(requests, timeout=1.5, metadata=_NEEDS_LEADER)
+            call = rpc.LeaseStub(channel).LeaseKeepAlive(requests, timeout=timeout, metadata=_NEEDS_LEADER)
             return any([reply.TTL > 0 async for reply in call])
         except grpc.aio.AioRpcError as failure:
             raise self._explain(channel, failure) from None
