@@ -12,11 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import grpc
 import psutil
 
 from astraray import aio, tls
+from astraray.channels import Channels
 from astraray.control import Control
 from astraray.credentials import Credentials
+from astraray.links import split_address
 from astraray.progress import silent
 from astraray_agent.processes import ProcessTree, log_tail
 from astraray_control.keys import Keys
@@ -113,6 +116,14 @@ class ControlPlane:
         control = Control(self.admin(server))
         self._stack.push_async_callback(control.channels.close)
         return control
+
+    def peer_channel(self, server: Server) -> grpc.aio.Channel:
+        """As another server would reach it."""
+        host, port = split_address(server.api)
+        identity = self.keys.fleet.issue(tls.Identity.at(self.folder / "peer"), [tls.SERVER])
+        channels = Channels.to_servers([f"{host}:{port + 1}"], self.keys.fleet.pem.decode(), identity=identity)
+        self._stack.push_async_callback(channels.close)
+        return channels.current
 
     async def fleet(self, server: Server) -> aio.Fleet:
         return await self._stack.enter_async_context(aio.connect(self.admin(server)))

@@ -19,10 +19,7 @@ import time
 
 import uvloop
 
-from astraray import tls
-from astraray.channels import Channels
 from astraray.control import Control
-from astraray.links import split_address
 from astraray.routing.tables import SUBSET, Routers
 from astraray_proto import api_pb2 as pb
 from astraray_proto.internal_pb2 import WatchPoolRequest
@@ -36,9 +33,7 @@ HEARTBEAT = 30
 
 
 async def follow_routes(plane: ControlPlane, server: Server, routed: set[str]) -> None:
-    host, port = split_address(server.api)
-    identity = plane.keys.fleet.issue(tls.Identity.at(plane.folder / "follower"), [tls.SERVER])
-    channel = Channels.to_servers([f"{host}:{port + 1}"], plane.keys.fleet.pem.decode(), identity=identity).current
+    channel = plane.peer_channel(server)
     while True:
         async for routes in PeersStub(channel).WatchPool(WatchPoolRequest()):
             routed.difference_update(routes.removed)

@@ -18,7 +18,8 @@ from astraray.links import split_address
 from astraray.routing.tables import Routers
 from astraray_ops.local_layout import free_ports
 from astraray_proto import api_pb2 as pb
-from astraray_proto.internal_pb2_grpc import NodesStub
+from astraray_proto.internal_pb2 import WatchPoolRequest
+from astraray_proto.internal_pb2_grpc import NodesStub, PeersStub
 from benchmarks.control_plane import control_plane
 from tests.controlplane.servers import until
 
@@ -93,6 +94,25 @@ async def test_one_app_spans_pools_and_the_others_schedule_while_one_has_no_cont
         near.kill()
         await (await plane.fleet(plane.servers[-1])).app("app").scale(more + 4, wait=False)
         await until(lambda: routed() == ["default"] * (more + 2) + ["far"] * 2)
+
+
+async def test_a_pools_only_server_keeps_its_followers_when_it_loses_etcd():
+    async with control_plane() as plane:
+        near = await plane.start_server()
+        far = await plane.start_server("--pool=far", f"--pool-etcd={await plane.start_etcd()}")
+        await plane.add_nodes(3, 1)
+        await plane.add_nodes(3, 1, "far")
+        await eventually((await plane.fleet(near)).node_totals, lambda totals: [it.nodes for it in totals] == [3, 3])
+        app = await deploy(plane, near, "scale.clusters = 2")
+        routes = PeersStub(plane.peer_channel(far)).WatchPool(WatchPoolRequest())
+        assert (await routes.read()).whole
+        following = asyncio.ensure_future(routes.code())
+
+        os.kill(plane.etcds[1].pid, signal.SIGKILL)
+        await eventually(app.status, lambda status: "pool far do not answer" in status.waiting)
+        await app.scale(4)
+        assert not following.done()
+        routes.cancel()
 
 
 async def test_a_pools_servers_share_their_nodes_silences_and_outlive_each_other():

@@ -98,6 +98,31 @@ async def test_a_plan_may_be_over_etcds_limits_on_operations_and_bytes(ledger):
     assert await problems(ledger) == []
 
 
+async def test_a_large_commit_keeps_three_batches_in_flight_and_stops_at_a_failure(ledger, monkeypatch):
+    await join(ledger, *(f"n{n}" for n in range(40)))
+    monkeypatch.setattr(etcd, "BATCH_BYTES", 1)
+    send, sent, flying, peak = ledger.pool.etcd.send, [], set(), 0
+
+    async def counted(batch):
+        nonlocal peak
+        sent.append(batch)
+        flying.add(number := len(sent))
+        peak = max(peak, len(flying))
+        try:
+            if number == 20:
+                raise Unavailable("etcd is away")
+            return await send(batch)
+        finally:
+            flying.remove(number)
+
+    monkeypatch.setattr(ledger.pool.etcd, "send", counted)
+    with pytest.raises(Unavailable, match="etcd is away"):
+        await ledger.pool.commit([commands.drain(ledger.world, f"n{n}", True) for n in range(40)], "admin")
+
+    assert peak == 3
+    assert len(sent) == 22
+
+
 async def test_an_owner_that_was_replaced_cannot_write(ledger):
     await join(ledger, "n0")
     await deploy(ledger)
