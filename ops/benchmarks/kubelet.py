@@ -50,6 +50,8 @@ class Kubelet:
             self.free.put_nowait(machine)
         self.pods: dict[str, Pod] = {}
         """By name, all that it has ever run."""
+        self.paused = asyncio.Lock()
+        """While this is held, new pods wait."""
 
     async def run(self) -> None:
         # From the cache as it is: on etcd 3.4, it cannot tell when it has caught up with "now".
@@ -99,6 +101,8 @@ class Pod:
         self._env: dict[str, str] = {}
 
     async def run(self) -> None:
+        async with self._kubelet.paused:
+            pass
         self.machine = await self._kubelet.free.get()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)

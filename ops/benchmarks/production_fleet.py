@@ -15,7 +15,7 @@ from astraray.credentials import Credentials, saved_fleet
 from astraray.manifest import HEAD
 from astraray.views import Cluster, Member, Node
 from benchmarks.kube_cluster import KubeCluster, kube_cluster
-from benchmarks.kubelet import kubelet
+from benchmarks.kubelet import Kubelet, kubelet
 from benchmarks.load import Endpoint
 from benchmarks.local_fleet import settle_in, write_app
 from benchmarks.network import HUB, Bridge, Machine
@@ -55,6 +55,7 @@ class ProductionFleet:
         self.gateways = [self.computer(f"gateway-{number}") for number in (1, 2)]
         self.plain: dict[str, Computer] = {}
         self.kubernetes: dict[str, KubeCluster] = {}
+        self.kubelets: list[Kubelet] = []
         self.password = secrets.token_hex(16)
 
     def computer(self, name: str) -> Computer:
@@ -104,7 +105,7 @@ class ProductionFleet:
 
     async def add_machine(self, name: str) -> Computer:
         self.plain[name] = machine = self.computer(name)
-        size = "--cpus=1", "--memory=2GiB", "--gpus=0", "--priority=normal"
+        size = "--cpus=2", "--memory=4GiB", "--gpus=0", "--priority=normal"  # with room for a rollout's surge
         labels = f"--label=network={PLAIN}", f"--label=zone={PLAIN}"
         await machine.start("agent", "--name", name, *size, *labels, join=self.node_token)
         await machine.ready()
@@ -190,7 +191,7 @@ class ProductionFleet:
         cluster = await self._stack.enter_async_context(kube_cluster(self.space.folder / name, host=HUB))
         await cluster.add_namespace(NAMESPACE)
         pods = [self._bridge.add() for _ in range(_MOST_PODS + 2)]
-        await self._stack.enter_async_context(kubelet(cluster, pods))
+        self.kubelets.append(await self._stack.enter_async_context(kubelet(cluster, pods)))
         self.kubernetes[name] = cluster
 
     async def _start_provider(self, token: str) -> None:

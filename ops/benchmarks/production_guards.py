@@ -102,6 +102,7 @@ async def _doors(fleet: ProductionFleet) -> dict[str, Door]:
     outsider = Pass(await fleet.token("outsider", "deployer", "--app", "another"), issue_ticket(keys.ticket, "another"))
     gateway = Pass(identity=tls.Identity.at(next(fleet.gateways[0].folder.rglob("certificate.pem")).parent))
     server, etcd_client = (Pass(identity=tls.Identity.at(first / name)) for name in ("tls", "etcd-tls"))
+    etcd_member = Pass(identity=keys.etcd.issue(tls.Identity.at(folder / "etcd member"), [HUB]))  # where we call from
     foreign = [
         Pass(other_fleet.tokens["admin"], issue_ticket(other_fleet.ticket, APP), ca.issue(tls.Identity.at(at), [name]))
         for ca, at, name in (
@@ -117,8 +118,8 @@ async def _doors(fleet: ProductionFleet) -> dict[str, Door]:
     def for_nodes(opens_for: Callable[[Pass], Awaitable[bool]]) -> Door:
         return Door(opens_for, node, [user, gateway], doomed_node, foreign)
 
-    def for_servers(opens_for: Callable[[Pass], Awaitable[bool]], good: Pass) -> Door:
-        return Door(opens_for, good, [user, node, gateway], doomed_node, foreign, takes_doomed=False)
+    def for_servers(opens_for: Callable[[Pass], Awaitable[bool]], good: Pass, *wrong_roles: Pass) -> Door:
+        return Door(opens_for, good, [user, node, gateway, *wrong_roles], doomed_node, foreign, takes_doomed=False)
 
     doors, call = dict[str, Door](), api_pb2.CallRequest(app=APP, json="null").SerializeToString()
     scale = api_pb2.ScaleRequest(command_id="doors", app=APP, min_clusters=3, max_clusters=3).SerializeToString()
@@ -147,7 +148,7 @@ async def _doors(fleet: ProductionFleet) -> dict[str, Door]:
             partial(_call, address, etcd_ca, "/etcdserverpb.Maintenance/Status", b""), etcd_client
         )
         doors[f"{it.name}: members"] = for_servers(
-            partial(_version, join_address(it.address, 2380), etcd_ca), etcd_client
+            partial(_version, join_address(it.address, 2380), etcd_ca), etcd_member, etcd_client
         )
 
     nodes, said = await fleet.nodes(), await fleet.testimonies()
