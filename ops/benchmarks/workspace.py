@@ -57,7 +57,7 @@ class Program:
     def processes(self) -> list[psutil.Process]:
         """Return those that are alive, orphans included."""
         with contextlib.suppress(psutil.NoSuchProcess):
-            return [each for each in self._keeper.children(recursive=True) if each != self._shell and _alive(each)]
+            return [each for each in self._keeper.children(recursive=True) if each != self._shell and is_running(each)]
         return []
 
     def signal_main(self, number: signal.Signals) -> float:
@@ -130,9 +130,10 @@ def command_line(process: psutil.Process) -> str:
     return ""
 
 
-def _alive(process: psutil.Process) -> bool:
+def is_running(process: psutil.Process) -> bool:
+    """A process shows as a zombie once its first thread ends, but holds its ports and files until its last does."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     return False
 
 

@@ -50,13 +50,6 @@ async def until(condition, seconds=60):
     return result
 
 
-def is_running(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 def processes_of(node):
     found = []
     for process in psutil.Process().children(recursive=True):

@@ -10,7 +10,8 @@ import pytest
 
 from astraray_agent.inside import keeper
 from astraray_agent.processes import ProcessTree, Sighting, describe_exit, log_tail, members, sweep
-from tests.agent.conftest import is_running, until
+from benchmarks.workspace import is_running
+from tests.agent.conftest import until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
 

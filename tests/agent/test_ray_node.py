@@ -13,7 +13,8 @@ from astraray.errors import ClusterLost, Unavailable
 from astraray_agent import ray_settings
 from astraray_agent.host_messages import Done, Raised
 from astraray_agent.ray_node import run_ray
-from tests.agent.conftest import RUNTIME, HostLink, is_running, processes_of, ray_spec, until, worker_spec
+from benchmarks.workspace import is_running
+from tests.agent.conftest import RUNTIME, HostLink, processes_of, ray_spec, until, worker_spec
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

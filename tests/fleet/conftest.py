@@ -7,8 +7,9 @@ import os
 
 import pytest
 
+from benchmarks.workspace import is_running
 from tests.etcd import etcd_endpoints, small_etcd, three_etcds
-from tests.fleet.homes import Daemons, Home, Local, is_running, until
+from tests.fleet.homes import Daemons, Home, Local, until
 from tests.fleet.probes import Probe
 
 __all__ = ["etcd_endpoints", "small_etcd", "three_etcds"]

@@ -19,6 +19,7 @@ import psutil
 import astraray
 from astraray_ops.daemon import ready_file
 from astraray_ops.local_layout import free_ports
+from benchmarks.workspace import is_running
 
 REPOSITORY = Path(__file__).parents[2]
 ASTRARAY = (sys.executable, "-m", "astraray_ops")
@@ -32,12 +33,6 @@ def until(condition, seconds=PATIENCE):
         assert time.monotonic() < end, f"not true after {seconds} s"
         time.sleep(0.05)
     return result
-
-
-def is_running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def send(number, processes):

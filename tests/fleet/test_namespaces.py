@@ -17,8 +17,9 @@ import pytest
 
 from astraray.credentials import Credentials
 from benchmarks import network
+from benchmarks.workspace import is_running
 from tests.fleet.conftest import require, verify
-from tests.fleet.homes import ASTRARAY, Daemons, is_running, until
+from tests.fleet.homes import ASTRARAY, Daemons, until
 from tests.fleet.probes import HELPERS, Probe, Traffic, serving
 
 HIDE = 'for folder in $1; do mount -t tmpfs none "$folder"; done; shift; exec "$@"'

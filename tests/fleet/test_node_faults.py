@@ -6,7 +6,8 @@ import psutil
 import pytest
 
 import astraray
-from tests.fleet.homes import family, frozen, is_running, kill, until
+from benchmarks.workspace import is_running
+from tests.fleet.homes import family, frozen, kill, until
 from tests.fleet.probes import HELPERS, Traffic, serving, write_app
 
 TWO = {"scale": {"clusters": 2}, "concurrency": 4}

@@ -6,7 +6,8 @@ import psutil
 import pytest
 
 import astraray
-from tests.fleet.homes import family, is_running, send, until
+from benchmarks.workspace import is_running
+from tests.fleet.homes import family, send, until
 from tests.fleet.probes import HELPERS, Traffic, serving
 
 TWO = {"scale": {"clusters": 2}, "concurrency": 4}

@@ -26,7 +26,8 @@ from astraray.runtimes.builders import build_at
 from astraray.runtimes.conda import create_environment
 from astraray.runtimes.recipe import read_recipe
 from astraray_proto.api_pb2 import Route
-from tests.fleet.homes import Daemons, is_running, until
+from benchmarks.workspace import is_running
+from tests.fleet.homes import Daemons, until
 from tests.fleet.probes import HELPERS, write_app
 from tests.models.origins import SECRET, downloads, noise, write
 

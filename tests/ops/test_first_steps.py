@@ -24,7 +24,7 @@ def commands(group, path=()):
             yield from commands(command, (*path, name))
 
 
-@pytest.mark.parametrize(("path", "command"), commands(cli.astraray), ids=lambda it: getattr(it, "name", ""))
+@pytest.mark.parametrize(("path", "command"), [*commands(cli.astraray)], ids=lambda it: getattr(it, "name", ""))
 def test_every_commands_help_has_an_example_with_options_that_exist(path, command):
     example = command.help.partition("Example:")[2].partition(" ".join(["astraray", *path]))
     assert example[1], command.help

@@ -34,7 +34,7 @@ def main(*words):
 def running(unit):
     try:
         process = psutil.Process(int(Path(f"/run/{unit}.pid").read_text()))
-        return process if process.status() != psutil.STATUS_ZOMBIE else None
+        return process if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1 else None
     except (FileNotFoundError, psutil.NoSuchProcess):
         return None
 

@@ -31,7 +31,7 @@ export function clusterTable(seconds) {
         ["Cluster", (it) => h("a.id", { href: logs(it), title: "Its logs" }, it.id)],
         ["State", (it) => badge(it.state)],
         ["Version", (it) => it.version, ".number"],
-        ["Nodes", nodesOf, ".wide"],
+        ["Nodes", nodesOf, ".wide.wraps.roomy"],
         ["Kind", (it) => h("span.quiet", [it.pool, it.tier, it.shape, ...it.engines].filter(Boolean).join(" · ")), ".wide"],
         ["Running", (it) => number(it.running), ".number"],
         ["Queued", (it) => number(it.queued), ".number"],
