@@ -32,7 +32,7 @@ export function clusterTable(seconds) {
         ["State", (it) => badge(it.state)],
         ["Version", (it) => it.version, ".number"],
         ["Nodes", nodesOf, ".wide.wraps.roomy"],
-        ["Kind", (it) => h("span.quiet", [it.pool, it.tier, it.shape, ...it.engines].filter(Boolean).join(" · ")), ".wide"],
+        ["Kind", (it) => h("span.quiet", [it.pool, it.tier, it.shape, ...it.engines].filter(Boolean).join(" · ")), ".wide.wraps.roomy"],
         ["Running", (it) => number(it.running), ".number"],
         ["Queued", (it) => number(it.queued), ".number"],
         ["Weight", weighed((it) => h("span.gauge", weight(it)))],
