@@ -2,8 +2,9 @@
 
 A plain function returns the bytes that it is sent. It is called through the HTTP gateway, which reaches the agents
 over TLS, and from the SDK, which needs no gateway. The peer is Ray Serve in its fastest mode (see `serve.py`), with
-as many replicas as we have clusters, and no TLS. Only one system runs at a time, and both get the same client, on the
-same cores. Each figure is the median of several rounds, and every reply is compared with its request.
+as many replicas as we have clusters, and no TLS. Both get the same client, on the same cores. They take turns in each
+round, because a shared machine's speed drifts, and the one that waits stays up. Each figure is the median of the
+rounds, and every reply is compared with its request.
 
 `throughput_ratio` is the gateway's requests per second over Serve's, at 32 in flight. `p50_ratio` is its median
 latency over Serve's, one request at a time.
@@ -12,7 +13,9 @@ latency over Serve's, one request at a time.
 import argparse
 import contextlib
 import functools
+import itertools
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, astuple
 from statistics import median
@@ -37,29 +40,33 @@ def over_http(endpoint: Endpoint) -> Connect:
     return functools.partial(Connection, endpoint, "application/octet-stream")
 
 
-async def speeds(path: str, connect: Connect, options: argparse.Namespace) -> dict[str, Speed]:
-    note(f"measuring {path}")
-    await closed_loop(connect, b"warm", CROWD, min(options.seconds, 2))
-    rounds: dict[str, list[Speed]] = {case: [] for case in CASES}
-    for _ in range(options.rounds):
-        for case, (size, in_flight) in CASES.items():
-            rounds[case].append(await closed_loop(connect, os.urandom(size), in_flight, options.seconds))
-    return {case: Speed(*map(median, zip(*map(astuple, found), strict=True))) for case, found in rounds.items()}
+async def speeds(paths: dict[str, Connect], options: argparse.Namespace) -> dict[str, dict[str, Speed]]:
+    for connect in paths.values():
+        await closed_loop(connect, b"warm", CROWD, min(options.seconds, 2))
+    rounds: dict[tuple[str, str], list[Speed]] = defaultdict(list)
+    for number in range(options.rounds):
+        note(f"round {number + 1} of {options.rounds}")
+        for (case, (size, in_flight)), (path, connect) in itertools.product(CASES.items(), paths.items()):
+            rounds[path, case].append(await closed_loop(connect, os.urandom(size), in_flight, options.seconds))
+    return {path: {case: _median(rounds[path, case]) for case in CASES} for path in paths}
+
+
+def _median(found: list[Speed]) -> Speed:
+    return Speed(*map(median, zip(*map(astuple, found), strict=True)))
 
 
 async def measure(space: Workspace, options: argparse.Namespace) -> Results:
-    paths = {}
-    async with local_fleet(space, nodes=options.replicas, cpus=1) as fleet:
+    async with local_fleet(space, nodes=options.replicas, cpus=1) as fleet, contextlib.AsyncExitStack() as stack:
         app = await fleet.sdk.deploy(
             write_app(space, "echo", f"concurrency = {CROWD}\nscale.clusters = {options.replicas}")
         )
         gateway = gateway_endpoint(fleet.http, fleet.token, app.name)
-        paths["gateway"] = await speeds("the gateway", over_http(gateway), options)
-        paths["sdk"] = await speeds("the SDK", lambda: contextlib.nullcontext(app.call), options)
-    if options.peer:
-        async with serve_cluster(space, "127.0.0.1", options.replicas, {}) as peer:
+        ways: dict[str, Connect] = {"sdk": lambda: contextlib.nullcontext(app.call), "gateway": over_http(gateway)}
+        if options.peer:
+            peer = await stack.enter_async_context(serve_cluster(space, "127.0.0.1", options.replicas, {}))
             await peer.deploy("echo", options.replicas)
-            paths["serve"] = await speeds("Ray Serve", over_http(peer.endpoint), options)
+            ways["serve"] = over_http(peer.endpoint)
+        paths = await speeds(ways, options)
 
     print_table(
         f"An app that does nothing, on {options.replicas} replicas",

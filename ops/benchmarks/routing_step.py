@@ -16,7 +16,7 @@ _MANIFEST = f"""
 name = "step"
 entrypoint = "app:pause"
 scale = {{ min_clusters = 1, max_clusters = {2 * STEP} }}
-head = {{ cpus = 0.1, memory = "128MiB" }}
+head = {{ cpus = 0.1, memory = "256MiB" }}
 """
 
 
