@@ -34,6 +34,7 @@ _FAST = {
     "RAY_SERVE_HAPROXY_LOG_TARGET": "stderr local0 emerg #",
     "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": "leastconn\nresolvers default",
     "RAY_enable_metrics_collection": "0",
+    "RAY_worker_niceness": "0",  # by default the replicas and HAProxy would give way to the client
     "RAY_task_events_report_interval_ms": "0",
 }
 _PROXY_FILES = {

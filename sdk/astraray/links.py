@@ -97,9 +97,8 @@ class Link(asyncio.Protocol, Generic[M]):
         self._paused = False
         self._small: list[bytes] = []
         """Frames of this pass of the event loop, which leave in one write at its end."""
-        self._sent = 0
-        self._crowded = False
-        """Whether the last pass that sent anything sent several frames. If not, the next one's first leaves at once."""
+        self._in_turn = False
+        """The peer last sent a lone frame, so our next is likely alone too, and leaves at once."""
         self._outbox: deque[bytes | memoryview] = deque()
         self._pump: asyncio.Task[None] | None = None
         self._writable = asyncio.Event()
@@ -141,11 +140,11 @@ class Link(asyncio.Protocol, Generic[M]):
         start = LENGTHS.pack(len(header), len(body)) + header
         if len(body) <= _SLICE and not self._outbox:
             self._small += start, body
-            if len(body) > _WORTH_A_WRITE or not (self._sent or self._crowded):
+            if self._in_turn or len(body) > _WORTH_A_WRITE:
+                self._in_turn = False
                 self._write_small()
-            if not self._sent:
-                self._loop.call_soon(self._end_pass)
-            self._sent += 1
+            elif len(self._small) == 2:
+                self._loop.call_soon(self._write_small)
         elif not self.transport.is_closing():
             # Encrypting a large body in one go would stall every other link of this process.
             if not self._outbox:
@@ -187,7 +186,9 @@ class Link(asyncio.Protocol, Generic[M]):
 
     def _handle_frames(self, handle: Callable[[M, bytes], bool | None], max_body: int) -> bool:
         """Return whether `handle` has had enough."""
+        first = True
         while self._inbox.size and (frame := self._next_frame(max_body)):
+            self._in_turn, first = first and not self._inbox.size, False
             if handle(*frame):
                 return True
         return False
@@ -200,11 +201,6 @@ class Link(asyncio.Protocol, Generic[M]):
             self.transport.resume_reading()
         self._reader = self._loop.create_future()
         await self._reader
-
-    def _end_pass(self) -> None:
-        self._crowded, self._sent = self._sent > 1, 0
-        if self._small:
-            self._write_small()
 
     def _write_small(self) -> None:
         if self._small and not self.transport.is_closing():

@@ -16,6 +16,7 @@ from astraray.certificates import Authority, new_key
 from astraray.credentials import token_hash
 from astraray.errors import InvalidInput
 from astraray.replies import Reply
+from astraray.routing.heads import Request
 from astraray_control.gateway import calls as calls_module
 from astraray_control.gateway.calls import Calls
 from astraray_control.gateway.http import Routes
@@ -43,8 +44,7 @@ class Echoes:
         return self
 
     def begin(self, body, request_id, deadline, priority, trace):
-        self.begun.append(request := SimpleNamespace(result=asyncio.get_running_loop().create_future(), body=body))
-        request.id = request_id
+        self.begun.append(request := Request(request_id, body, False, 0, 0, asyncio.get_running_loop().create_future()))
         if values.unpack(body) == b"bug":
             raise KeyError("a bug")
         if values.unpack(body) != b"hold":
@@ -53,6 +53,7 @@ class Echoes:
 
     def answer(self, request):
         request.result.set_result(Reply(request.body, "", request.id, "cluster", 1))
+        request.notify()
 
     def end(self, request):
         request.result.cancel()

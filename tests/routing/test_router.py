@@ -3,6 +3,7 @@ import math
 
 import pytest
 
+from astraray import values
 from astraray.errors import (
     AppError,
     ClusterLost,
@@ -296,3 +297,20 @@ async def test_a_retry_keeps_its_age_in_the_next_queue():
         visit.cluster.kill()
         await outcomes([task, *later])
     assert app.entry.visits[2].request_id == visit.request_id
+
+
+@pytest.mark.parametrize(("deadline", "error"), [(60, type(None)), (0.1, DeadlineExceeded)])
+@simulated
+async def test_a_caller_is_told_of_a_result_once_and_its_own_fault_harms_no_other_request(deadline, error, caplog):
+    def on_result():
+        told.append(type(request.result.exception()))
+        router.end(request)
+        raise KeyError("the caller's bug")
+
+    async with serving("A") as app:
+        router, told = app.routers[0], []
+        request = router.begin(values.pack({"seconds": 1}), "first", deadline, "live")
+        request.on_result = on_result
+        assert (await router.call(values.pack({"seconds": 1}), "second")).attempts == 1
+    assert told == [error]
+    assert "the caller's bug" in caplog.text

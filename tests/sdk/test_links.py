@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import os
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -93,6 +94,22 @@ async def test_a_handler_that_has_had_enough_or_raises_leaves_the_other_frames_u
     with pytest.raises(ZeroDivisionError):
         await echo.deliver(lambda note, _: 1 / note.number)
     assert await echo.receive() == (Note(5), b"")
+
+
+@pytest.mark.parametrize(("heard", "at_once"), [(1, 1), (3, 0)])
+async def test_the_answer_to_a_lone_frame_leaves_at_once_and_the_others_share_a_write(heard, at_once):
+    def frame(number):
+        return LENGTHS.pack(len(header := msgspec.msgpack.encode(Note(number))), 0) + header
+
+    link, writes = Link(NOTES), []
+    link.transport = SimpleNamespace(write=writes.append, is_closing=lambda: False)
+    link.data_received(frame(9) * heard)
+    await link.deliver(lambda *_: not link._inbox.size)
+    for number in range(3):
+        link.send(Note(number))
+    assert writes == [frame(0)] * at_once
+    await asyncio.sleep(0)
+    assert writes[at_once:] == [b"".join(map(frame, range(at_once, 3)))]
 
 
 async def test_a_link_that_nobody_reads_holds_its_sender_back(echo):

@@ -35,6 +35,7 @@ class Admission:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._size = manifest.batch.size if manifest.batch else 1
+        self._slots = manifest.slots
         self._loop = asyncio.get_running_loop()
         self._jobs: dict[Peer, dict[int, Job]] = {}
         self._host: Peer | None = None
@@ -68,7 +69,7 @@ class Admission:
     @property
     def load(self) -> int:
         """A batch takes all its slots however small it is, and a run that is alone takes everybody's."""
-        return (self._manifest.slots if self._alone else len(self.runs) * self._size) + len(self.backlog)
+        return (self._slots if self._alone else len(self.runs) * self._size) + len(self.backlog)
 
     # From the routers
 
@@ -94,8 +95,8 @@ class Admission:
         self._start()
 
     def _admit(self, job: Job) -> None:
-        call, slots = job.call, self._manifest.slots
-        free = self.load == 0 if call.alone else self.load < slots
+        call = job.call
+        free = self.load < (1 if call.alone else self._slots)
         if not self.is_open or not (free or call.wait):
             job.router.send(Refused(call.call, "busy" if self.is_open else "closed", self.load))
             return
@@ -110,7 +111,7 @@ class Admission:
             self._refuse(last if last.call.batch else job, "full")
 
     def _overflows(self) -> bool:
-        too_many = self.load - self._manifest.slots > self._manifest.max_queue
+        too_many = self.load - self._slots > self._manifest.max_queue
         return too_many or self.backlog.bytes > MAX_QUEUED_BYTES
 
     def _refuse(self, job: Job, reason: Literal["full", "closed", "withdrawn"]) -> None:
@@ -273,7 +274,7 @@ class Admission:
             self._abandon(job)
         self._start()
         if self._host:
-            self.meter.tick(self.running, max(self.load - self._manifest.slots, 0))
+            self.meter.tick(self.running, max(self.load - self._slots, 0))
         if next(self._ticks) % 2 or self.backlog or self._status() != self._told:
             self._announce()
 
@@ -282,7 +283,7 @@ class Admission:
         yielding = [job.call.batch for jobs in self._jobs.values() for job in jobs.values()]
         return Status(
             "closed" if not self.is_open else "serving" if self._health == "well" else "impaired",
-            self._manifest.slots,
+            self._slots,
             self.load,
             _rounded(meter.service),
             _rounded(meter.capacity),
@@ -294,7 +295,7 @@ class Admission:
     def _announce(self) -> None:
         status = self._told = self._status()
         waiting: dict[Peer, list[int]] = defaultdict(list)
-        if self.load > self._manifest.slots:
+        if self.load > self._slots:
             for job in itertools.islice(self.backlog, _WAITING_TOLD):
                 waiting[job.router].append(job.call.call)
         for router in self._jobs:

@@ -1,6 +1,5 @@
 """What the gateway's HTTP and gRPC doors share: who may call, the routers, and the metrics."""
 
-import asyncio
 import functools
 import time
 from typing import Any
@@ -66,7 +65,7 @@ class Call:
         self._size = 0
         self._request: Request | None = None
         self._code = ""
-        """What it counts as if it ends now. Empty until it is known to be for a real app, and once it is counted."""
+        """What it counts as if it ends now. Empty until it is known to be for a real app."""
         self.hold(size)
         calls.metrics.in_flight += 1
 
@@ -80,8 +79,8 @@ class Call:
 
     def begin(
         self, value: Any, request_id: str, deadline: float | None, priority: str, trace: TraceContext | None
-    ) -> asyncio.Future[Any]:
-        """Return a future that is done once there is an `outcome`."""
+    ) -> Request:
+        """There is an `outcome` once the request has its result."""
         self._router = self._calls.routers.router(self._app)
         self._code, self._began = "cancelled", time.monotonic()
         try:
@@ -89,7 +88,7 @@ class Call:
         except AstraRayError as error:
             self._code = error.code
             raise
-        return self._request.result
+        return self._request
 
     def outcome(self) -> Outcome:
         assert self._request
@@ -99,8 +98,7 @@ class Call:
         except AstraRayError as error:
             self._code = error.code
             raise
-        self._code = ""
-        self._calls.metrics.answered(self._app, time.monotonic() - self._began, reply.attempts)
+        self._code, self._attempts = "ok", reply.attempts
         return outcome
 
     def end(self) -> None:
@@ -108,7 +106,9 @@ class Call:
         self._calls.bytes_held -= self._size
         if self._request:
             self._router.end(self._request)
-        if self._code:
+        if self._code == "ok":
+            self._calls.metrics.answered(self._app, time.monotonic() - self._began, self._attempts)
+        elif self._code:
             self._calls.metrics.failed(self._app, self._code)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import re
-from typing import Any
 from urllib.parse import unquote
 
 from astraray import figures, values
@@ -31,7 +30,7 @@ class Routes:
             return self._page(path)
         if request.method != b"POST":
             raise WrongMethod(f"call an app with POST, not {request.method.decode()}")
-        self._calls.authenticate(bearer(request.header(b"authorization"))).check(app)
+        self._calls.authenticate(_token_in(request.headers.get(b"authorization", b""))).check(app)
         return _Calling(self._calls, app, request)
 
     def _page(self, path: str) -> Reply:
@@ -67,8 +66,10 @@ class _Calling:
         priority = request.header(b"x-astraray-priority").lower() or "live"
         traced = b"traceparent" in request.headers
         trace = parse_trace(request.header(b"traceparent"), request.header(b"tracestate")) if traced else None
-        self._call.begin(value, request.id, self._deadline, priority, trace).add_done_callback(self._answer)
-        self._respond = respond
+        routed = self._call.begin(value, request.id, self._deadline, priority, trace)
+        routed.on_result, self._respond = self._answer, respond
+        if routed.result.done():
+            asyncio.get_running_loop().call_soon(routed.notify)
 
     def end(self) -> None:
         self._respond = None
@@ -79,7 +80,7 @@ class _Calling:
             raise too_large()
         self._call.hold(size)
 
-    def _answer(self, _: asyncio.Future[Any]) -> None:
+    def _answer(self) -> None:
         if not self._respond:
             return
         try:
@@ -97,6 +98,11 @@ def _parse_target(target: bytes) -> tuple[str, str]:
     match = _PATH.match(target.decode(errors="replace"))
     assert match
     return unquote(match[1]), unquote(match[2] or "")
+
+
+@functools.lru_cache(64)
+def _token_in(authorization: bytes) -> str:
+    return bearer(authorization.decode(errors="replace"))
 
 
 @functools.lru_cache(64)

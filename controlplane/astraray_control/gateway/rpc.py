@@ -42,7 +42,7 @@ class Gateway(api_pb2_grpc.GatewayServicer):
         call = Call(self._calls, request.app, request.ByteSize())
         try:
             value = request.data if request.HasField("data") else values.from_json(request.json or "null")
-            await asyncio.wait([call.begin(value, id, deadline, request.priority or "live", trace)])
+            await asyncio.wait([call.begin(value, id, deadline, request.priority or "live", trace).result])
             return call.outcome()
         finally:
             call.end()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import math
 from collections.abc import Awaitable, Callable
 from typing import Protocol
@@ -17,6 +18,7 @@ from astraray.tracing.spans import Trace
 from astraray.values import MAX_PACKED
 from astraray_proto.api_pb2 import Route
 
+log = logging.getLogger(__name__)
 Dial = Callable[[Route], Awaitable[Link[FromAgent]]]
 _CLOSED = Status()
 _BROKEN_TICKS = 60
@@ -33,6 +35,8 @@ class Request(Struct, eq=False):
     context: TraceContext | None = None
     """The caller's, which the app gets as it is unless we have a `trace` of our own."""
     trace: Trace | None = None
+    on_result: Callable[[], None] | None = None
+    """Quicker than a callback of the future, which waits for the event loop's next pass."""
     cluster: str = ""
     """The last that ran it, and for how long."""
     running: float = 0
@@ -48,6 +52,14 @@ class Request(Struct, eq=False):
     tried: list["Head"] = field(default_factory=list)
     full: list["Head"] = field(default_factory=list)
     invited: "Head | None" = None
+
+    def notify(self) -> None:
+        """Call `on_result`. A fault in it must not break the link, which carries other requests too."""
+        try:
+            if self.on_result:
+                self.on_result()
+        except Exception:
+            log.exception("the result of request %s could not be passed on", self.id)
 
 
 class Attempt(Struct):
@@ -65,6 +77,7 @@ class Listener(Protocol):
 class Head:
     def __init__(self, route: Route) -> None:
         self.route = route
+        self.cluster = route.cluster
         self.link: Link[FromAgent] | None = None
         self.status = _CLOSED
         self.attempts: dict[int, Attempt] = {}
@@ -116,7 +129,7 @@ class Head:
         while not self.retired:
             try:
                 with contextlib.closing(await dial(self.route)) as self.link:
-                    self.link.send(Open(self.route.cluster, listener.ticket))
+                    self.link.send(Open(self.cluster, listener.ticket))
                     listener.on_message(self, *await self.link.receive(MAX_PACKED))
                     self.problem, pause = "", 0.05
                     await self.link.deliver(functools.partial(listener.on_message, self), MAX_PACKED)

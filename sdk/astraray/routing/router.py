@@ -53,6 +53,7 @@ class Router:
         self.unconfirmed = ""
         """Set while all that we have is a saved table: what to say if none of its clusters answers."""
         self._dial = dial
+        self._loop = asyncio.get_running_loop()
         self._tracer = tracer()
         self._terms = AppRoutes()
         self._closed_as: type[AstraRayError] = Unavailable
@@ -94,9 +95,8 @@ class Router:
             raise InvalidInput(f"a deadline is a positive number of seconds, not {deadline}")
         if self._stopped:
             raise Unavailable(_STOPPED, request_id=request_id)
-        loop = asyncio.get_running_loop()
-        now = loop.time()
-        request = Request(request_id, body, priority == "batch", now, now + deadline, loop.create_future(), context)
+        now, result = self._loop.time(), self._loop.create_future()
+        request = Request(request_id, body, priority == "batch", now, now + deadline, result, context)
         if self._tracer:
             request.trace = self._tracer.begin(self.app, context)
         if deadline > _SOON:
@@ -108,6 +108,7 @@ class Router:
 
     def end(self, request: Request) -> None:
         request.result.cancel()
+        request.on_result = None
         if trace := request.trace:
             result, request.trace = request.result, None
             trace.end(request.id, None if result.cancelled() else result.exception() or result.result())  # type: ignore[arg-type]
@@ -194,6 +195,7 @@ class Router:
                 request.spent -= request in self._parked  # a second attempt that was never sent
                 self._note_end(request, head, message.call, message.running)
                 request.result.set_result(Reply(body, message.content_type, request.id, *self._story(request)))
+                request.notify()
             case Failed():
                 error = AstraRayError.from_dict(message.error)
                 self._note_end(request, head, message.call, message.running, error)
@@ -209,7 +211,7 @@ class Router:
         self._reconsider(head)
         for call, attempt in attempts.items():
             del attempt.request.open[head]
-            lost = ClusterLost(f"cluster {head.route.cluster} on {head.route.node} failed: {why}")
+            lost = ClusterLost(f"cluster {head.cluster} on {head.route.node} failed: {why}")
             self._note_end(attempt.request, head, call, 0, lost)
             self._on_failure(head, attempt, lost)
         if self.unconfirmed:
@@ -218,12 +220,12 @@ class Router:
     def _note_end(
         self, request: Request, head: Head, call: int, running: float, error: AstraRayError | None = None
     ) -> None:
-        request.cluster, request.running = head.route.cluster, running
+        request.cluster, request.running = head.cluster, running
         if request.trace:
             request.trace.answered(call, running, error)
 
     def _story(self, request: Request) -> tuple[str, int, float, float]:
-        age = request.result.get_loop().time() - request.born
+        age = self._loop.time() - request.born
         return request.cluster, request.spent + 1, max(age - request.running, 0), request.running
 
     def _on_status(self, head: Head, status: Status) -> None:
@@ -321,12 +323,12 @@ class Router:
         assert head.link
         call = request.open[head] = next(self._calls)
         head.attempts[call] = Attempt(request)
-        now = request.result.get_loop().time()
+        now = self._loop.time()
         remaining, age = request.expires - now, now - request.born
         manner = request.batch, request.alone, request.unbatched
-        route, attempt, context = head.route, request.spent + 1, request.context
+        attempt, context = request.spent + 1, request.context
         if request.trace:
-            context = request.trace.sent(call, attempt, route.cluster, route.node)
+            context = request.trace.sent(call, attempt, head.cluster, head.route.node)
         traced = (context.traceparent, context.state) if context else ("", "")
         head.link.send(Call(call, request.id, attempt, remaining, age, wait, *manner, *traced), request.body)
 
@@ -356,10 +358,10 @@ class Router:
             self._parked_bytes -= len(request.body)
 
     def _set_timer(self, request: Request, deadline: float) -> None:
-        request.timer = request.result.get_loop().call_at(request.expires, self._expire, request, deadline)
+        request.timer = self._loop.call_at(request.expires, self._expire, request, deadline)
 
     def _expire(self, request: Request, deadline: float) -> None:
-        where = ", ".join(head.route.cluster for head in request.open)
+        where = ", ".join(head.cluster for head in request.open)
         state = f"it was in {where}" if where else f"no cluster was ready; see `astraray status {self.app}`"
         self._fail(request, DeadlineExceeded(f"no answer within the deadline of {deadline:g} s: {state}"))
 
@@ -369,3 +371,4 @@ class Router:
             if request.cluster:
                 error.cluster, error.attempts, error.queued, error.running = self._story(request)
             request.result.set_exception(error)
+            self._loop.call_soon(request.notify)  # not at once: it may end requests that our caller is looping over
