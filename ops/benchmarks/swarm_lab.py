@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -49,6 +50,7 @@ class Member:
 class Lab:
     def __init__(self, space: Workspace, origin: Machine, server: Program) -> None:
         self._space = space
+        self._joins = itertools.count()
         self.origin = origin
         self.state = space.folder / "server"
         self.store = ShardStore(self.state / "shards")
@@ -73,7 +75,9 @@ class Lab:
         self, machines: Sequence[Machine], racks: int = 0
     ) -> contextlib.AbstractAsyncContextManager[list[Member]]:
         def words(at: int, machine: Machine, folder: Path) -> list[object]:
-            return ["swarm_node", machine.name, machine.address, at % racks if racks else "", folder, self.state]
+            # A name belongs to the key that first joined with it, and each round has new keys.
+            name = f"{machine.name}-{next(self._joins)}"
+            return ["swarm_node", name, machine.address, at % racks if racks else "", folder, self.state]
 
         return self.members(machines, words)
 

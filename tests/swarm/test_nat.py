@@ -53,18 +53,33 @@ def behind_nat(stack, public, number, symmetric):
     return Machine(f"node-{number}", f"{lan}.2", home.enter)
 
 
-@pytest.mark.parametrize("symmetric", [False, True], ids=["port-preserving: directly", "symmetric: by the relay"])
-async def test_nodes_behind_two_nats_get_and_give_what_the_server_lacks(tmp_path, symmetric):
+async def start_lab(stack, folder):
     tools = all(map(shutil.which, ("unshare", "nsenter", "ip", "nft")))
     allowed = tools and not os.geteuid() and not subprocess.run(["unshare", "--net", "true"]).returncode
     require(allowed, "root, iproute2 and nftables")
     fetch_program("etcd", "etcd", folders.cache())
+    public, space = Namespace(stack), Workspace(folder)
+    public.ip("link add eth0 type bridge", "addr add 198.18.0.1/24 dev eth0", "link set eth0 up")
+    await stack.enter_async_context(space.scope())
+    return public, await Lab.start(space, Machine("server", "198.18.0.1", public.enter))
+
+
+async def test_a_machine_of_the_lab_joins_anew_in_each_round(tmp_path):
     async with contextlib.AsyncExitStack() as stack:
-        public, space = Namespace(stack), Workspace(tmp_path)
-        public.ip("link add eth0 type bridge", "addr add 198.18.0.1/24 dev eth0", "link set eth0 up")
+        public, lab = await start_lab(stack, tmp_path)
+        machine = behind_nat(stack, public, 1, symmetric=False)
+        artifact, digest = make_artifact(lab.store, SIZE)
+        for _ in range(2):
+            async with lab.nodes([machine]) as (node,):
+                await node.ask(fetch=artifact)
+                check_whole(node.store, artifact, digest)
+
+
+@pytest.mark.parametrize("symmetric", [False, True], ids=["port-preserving: directly", "symmetric: by the relay"])
+async def test_nodes_behind_two_nats_get_and_give_what_the_server_lacks(tmp_path, symmetric):
+    async with contextlib.AsyncExitStack() as stack:
+        public, lab = await start_lab(stack, tmp_path)
         machines = [behind_nat(stack, public, number, symmetric) for number in (1, 2)]
-        await stack.enter_async_context(space.scope())
-        lab = await Lab.start(space, Machine("server", "198.18.0.1", public.enter))
         nodes = await stack.enter_async_context(lab.nodes(machines))
         for giver, taker in (nodes, nodes[::-1]):
             artifact, digest = make_artifact(giver.store, SIZE)
